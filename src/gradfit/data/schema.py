@@ -1,0 +1,110 @@
+"""What the columns of a design matrix mean, and what was left out on the way to it."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from gradfit.limits import MAX_LEVELS
+
+
+class Column(NamedTuple):
+    """One column of a table. Dates count days; text has an indicator for each level but the first."""
+
+    name: str
+    kind: Literal["number", "date", "text"] = "number"
+    levels: tuple[str, ...] = ()  # sorted
+
+    @property
+    def terms(self) -> list[str]:
+        return [f"{self.name}={level}" for level in self.levels[1:]] if self.kind == "text" else [self.name]
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The table columns behind X and y. Each batch of rows has its own, with the levels that it saw."""
+
+    features: tuple[Column, ...]
+    targets: tuple[str, ...]
+
+    @property
+    def terms(self) -> list[str]:
+        """One name for each column of X."""
+        return [term for column in self.features for term in column.terms]
+
+    def __or__(self, other: "Schema") -> "Schema":
+        """The schema that holds the levels of both, with the columns in this one's order."""
+        theirs = {column.name: column for column in other.features}
+        if self._outline() != other._outline():
+            raise ValueError(f"the parts have different columns: {self._outline()} and {other._outline()}")
+        features = []
+        for column in self.features:
+            levels = tuple(sorted({*column.levels, *theirs[column.name].levels}))
+            if len(levels) > MAX_LEVELS:
+                raise ValueError(
+                    f"text column {column.name!r} has more than {MAX_LEVELS:,} levels; "
+                    "leave it out by naming the features"
+                )
+            features.append(column._replace(levels=levels))
+        return Schema(tuple(features), self.targets)
+
+    def recode(self, X: np.ndarray, wider: "Schema", ones: float = 1.0) -> np.ndarray:
+        """Rows in this schema, rewritten in one with more levels. `ones=0` recodes differences of rows."""
+        if wider == self:
+            return X
+        known: dict[tuple[str, str | None], np.ndarray] = {}
+        start = 0
+        for column in self.features:
+            block = X[:, start : start + len(column.terms)]
+            start += block.shape[1]
+            if column.kind == "text":
+                indicators = [ones - block.sum(axis=1), *block.T]
+                known.update(zip(((column.name, level) for level in column.levels), indicators, strict=False))
+            else:
+                known[column.name, None] = block[:, 0]
+        keys = [
+            (c.name, level)
+            for c in wider.features
+            for level in (c.levels[1:] if c.kind == "text" else [None])
+        ]
+        recoded = np.zeros((len(X), len(keys)), order="F")
+        for index, key in enumerate(keys):
+            recoded[:, index] = known.get(key, 0.0)
+        return recoded
+
+    def _outline(self) -> str:
+        features = ", ".join(sorted(f"{column.name} ({column.kind})" for column in self.features))
+        return f"[{features} → {', '.join(self.targets)}]"
+
+
+@dataclass(frozen=True)
+class Omissions:
+    """The rows and columns that the fit did not use."""
+
+    rows: int = 0
+    cells: Mapping[str, int] = field(default_factory=dict)  # column → its missing cells
+    columns: Mapping[str, str] = field(default_factory=dict)  # column → why it was left out
+
+    def __add__(self, other: "Omissions") -> "Omissions":
+        cells = Counter(self.cells) + Counter(other.cells)
+        return Omissions(self.rows + other.rows, dict(cells), {**self.columns, **other.columns})
+
+    def notes(self) -> list[str]:
+        """One sentence for each thing left out."""
+        notes = [f"Left out column {name!r}: {reason}." for name, reason in self.columns.items()]
+        if self.rows:
+            causes = ", ".join(f"{count:,} in {name!r}" for name, count in self.cells.items())
+            notes.append(f"Left out {self.rows:,} row{'s' * (self.rows > 1)} with missing values: {causes}.")
+        return notes
+
+
+class Batch(NamedTuple):
+    """Some rows of a table, as finite float64 numbers."""
+
+    X: np.ndarray  # (rows, terms), in either memory order
+    y: np.ndarray  # (rows, targets)
+    weights: np.ndarray | None
+    schema: Schema
+    omissions: Omissions

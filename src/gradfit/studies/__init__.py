@@ -1,0 +1,1 @@
+"""Experiments on top of `fit`: verify, sweep and compare."""
