@@ -1,0 +1,109 @@
+"""The cells of a column as every format delivers them, and what one cell's text means."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterator, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+BATCH_VALUES = 2**21  # 16 MB of float64
+MISSING = ("", "na", "nan", "n/a", "#n/a", "null", "?")  # in a column of numbers or dates, in any case
+TRUTHS = {"false": 0.0, "true": 1.0}
+ISO = "%Y-%m-%d"
+DATE_FORMS = (
+    *(ISO, "%Y/%m/%d", "%Y.%m.%d", "%y-%m-%d", "%Y-%m", "%Y/%m", "%m/%Y"),
+    *(
+        mark.join([*order, year])
+        for year in ("%Y", "%y")
+        for order in (("%d", "%m"), ("%m", "%d"))
+        for mark in "/.-"
+    ),
+    *(
+        form.replace("%b", month)
+        for month in ("%b", "%B")
+        for form in ("%d %b %Y", "%b %d, %Y", "%b %d %Y", "%b %Y")
+    ),
+    *("%d-%b-%Y", "%d-%b-%y", "%b-%Y"),
+)
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+class Words(NamedTuple):
+    """Text cells: row i holds `labels[codes[i]]`. A missing cell holds ""."""
+
+    codes: np.ndarray
+    labels: list[str]
+    categorical: bool = False  # the user's own type says so: never taken for numbers or dates
+    decimal_comma: bool = False
+
+
+Cells = np.ndarray | Words  # an array holds numbers or datetime64
+
+
+class Chunk(NamedTuple):
+    """Consecutive rows of a source."""
+
+    rows: int
+    cells: Callable[[int], Cells]  # by the column's position
+    place: Callable[[int], str]  # of a row, for messages
+
+
+class Source(Protocol):
+    """One file or frame."""
+
+    name: str
+    header: list[str] | None
+    width: int
+
+    def chunks(self, columns: Collection[int], numbers: Collection[int]) -> Iterator[Chunk]:
+        """Only `columns` will be asked for. Numbers are expected in `numbers`, which may speed reading."""
+
+
+def words(texts: Sequence[str], decimal_comma: bool = False) -> Words:
+    index: dict[str, int] = {}
+    codes = np.array([index.setdefault(text, len(index)) for text in texts], np.intp)
+    return Words(codes, list(index), decimal_comma=decimal_comma)
+
+
+def label(value: Any) -> str:
+    """The text of a cell or a name, less the differences that a reader can't see."""
+    if not isinstance(value, str):
+        whole = isinstance(value, float) and value.is_integer()
+        return "" if value is None or value != value else str(int(value) if whole else value)
+    return unicodedata.normalize("NFC", " ".join(value.replace("\0", "").split()))
+
+
+def number(text: str, decimal_comma: bool = False) -> float | None:
+    """NaN for a missing cell, None for one that isn't a number."""
+    if "_" in text or (decimal_comma and "." in text):  # float() would take 1_0, and 1.234 for a fraction
+        return None
+    try:
+        return float(text.replace(",", ".") if decimal_comma else text)
+    except ValueError:
+        text = label(text).lower()
+    if text.startswith("−"):
+        return number("-" + text[1:], decimal_comma)
+    return math.nan if text in MISSING else TRUTHS.get(text)
+
+
+def days(text: str, form: str) -> float | None:
+    """Days since 1970 of a date in this form or in ISO's. NaN for a missing cell, None for other text."""
+    text = label(text)
+    if text.lower() in MISSING:
+        return math.nan
+    try:
+        if re.match(r"\d{4}-\d\d-\d\d", text):
+            moment = datetime.fromisoformat(text.removesuffix(" UTC"))
+        else:
+            clock = " %H:%M" + ":%S" * (text.count(":") - 1) if ":" in text else ""
+            if text.upper().endswith((" AM", " PM")):
+                clock = clock.replace("%H", "%I") + " %p"
+            moment = datetime.strptime(text, form + clock)
+            if "%y" in form and moment.year >= 2040:  # '55 is more likely a birth than a plan
+                return None
+    except (ValueError, re.error):
+        return None
+    return (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH) / timedelta(days=1)

@@ -1,0 +1,89 @@
+"""Which reader a source gets, and how its columns are named."""
+
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradfit.data.tables.cells import Source, label
+from gradfit.data.tables.frames import Frame, ParquetFile
+from gradfit.data.tables.text import TextFile
+
+
+def is_table(source: Any) -> bool:
+    """Whether this is a path, several paths, or a pandas or polars frame."""
+    if isinstance(source, list | tuple):
+        return bool(source) and all(map(_is_path, source))
+    return not isinstance(source, np.ndarray) and (_is_path(source) or is_frame(source))
+
+
+def is_frame(source: Any) -> bool:
+    return any(
+        isinstance(source, getattr(sys.modules.get(name), "DataFrame", ())) for name in ("pandas", "polars")
+    )
+
+
+def _is_path(source: Any) -> bool:
+    return isinstance(source, str) or hasattr(source, "__fspath__")
+
+
+def open_sources(source: Any, names: Collection[str]) -> Iterator[Source]:
+    """Each file in turn, or the frame. `names` are expected in a header, which helps to find it."""
+    if is_frame(source):
+        yield Frame(source)
+        return
+    paths = [os.path.expanduser(os.fsdecode(path)) for path in ([source] if _is_path(source) else source)]
+    for path in paths:
+        if not os.path.isfile(path):  # a pipe too: a file is read more than once
+            raise ValueError(
+                f"{path} is not a regular file" if os.path.exists(path) else f"no such file: {path}"
+            )
+    for path in paths:
+        if path.lower().endswith((".parquet", ".pq")):
+            yield ParquetFile(path)
+        elif path.lower().endswith(".npy"):
+            yield _open_npy(path)
+        else:
+            yield TextFile(path, names)
+
+
+def _open_npy(path: str) -> Frame:
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except (ValueError, OSError) as error:
+        raise ValueError(f"can't read {path} as a NumPy array: {error}") from None
+    if array.ndim not in (1, 2) or array.dtype.kind not in "biuf":
+        raise ValueError(f"{path} must hold a 2-D array of numbers, not {array.dtype} of shape {array.shape}")
+    return Frame(array if array.ndim == 2 else array[:, None], path)
+
+
+def column_names(source: Source) -> list[str]:
+    if source.header is None:
+        return [*(f"x{column}" for column in range(1, source.width)), "y"]
+    return [name or f"Unnamed: {column}" for column, name in enumerate(source.header)]
+
+
+def locate(wanted: Iterable[Any], names: Sequence[str], source: Source) -> list[int]:
+    """The positions of columns. Letter case counts only where it tells two of them apart."""
+    exact, caseless = defaultdict(list), defaultdict(list)
+    for column, name in enumerate(names):
+        exact[name].append(column)
+        caseless[name.casefold()].append(column)
+    found: dict[int, str] = {}
+    for name in map(label, wanted):
+        matches = exact[name] or caseless[name.casefold()]
+        if not matches:
+            raise ValueError(f"{source.name} has no column {name!r}; its columns are {listing(names)}")
+        if len(matches) > 1:
+            raise ValueError(f"{source.name} has {len(matches)} columns named {name!r}; rename all but one")
+        if matches[0] in found:
+            raise ValueError(f"column {names[matches[0]]!r} of {source.name} is asked for twice")
+        found[matches[0]] = name
+    return list(found)
+
+
+def listing(names: Sequence[str], most: int = 50) -> str:
+    return ", ".join(map(repr, names[:most])) + f" and {len(names) - most:,} more" * (len(names) > most)

@@ -1,0 +1,159 @@
+"""Whether a column holds numbers, dates or text, and its cells as such."""
+
+import re
+from collections import Counter
+from typing import Literal
+
+import numpy as np
+
+from gradfit.data.tables.cells import (
+    DATE_FORMS,
+    ISO,
+    MISSING,
+    TRUTHS,
+    Cells,
+    Chunk,
+    Words,
+    days,
+    label,
+    number,
+)
+
+SAMPLE_CELLS = 10_000
+# A number with what people put around it: 1,234.5  $12  (3)  40 kg  7%
+_DRESSED = re.compile(r"[-+−(]?([$€£¥₹]?) ?[-+−]?\d[\d.,' ]*(?<! )[-)]? ?(\D{0,12})")
+_DATE_LIKE = re.compile(r"(.*\D)?\d\d?\D.*(?<!\d)(19|20)\d\d(\D.*)?")
+
+
+class Survey:
+    """Looks at one column, chunk by chunk, until it can tell what the column holds."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.kind: Literal["number", "date", "text"] | None = None  # None while every cell is missing
+        self.date_forms: list[str] = []  # those that fit so far
+        self.whole = False  # whole numbers only
+        self._counts: Counter[str] = Counter()
+        self._doubt = ""  # the first date that those forms read differently
+
+    def see(self, chunk: Chunk, column: int) -> bool:
+        """Whether the column is now known."""
+        cells = chunk.cells(column)
+        if not isinstance(cells, Words):
+            if cells[0] == cells[0] or (cells == cells).any():
+                self.kind = "date" if cells.dtype.kind == "M" else "number"
+                self.whole = self.kind == "number" and bool(
+                    (cells[:100] == np.trunc(cells[:100] + 0.0)).all()
+                )
+            return self.kind is not None
+        if cells.categorical:
+            self.kind = "text"
+            return True
+        counts: Counter[str] = Counter()
+        sample = cells.codes if self.kind in (None, "date") else cells.codes[:SAMPLE_CELLS]
+        for text, count in zip(cells.labels, np.bincount(sample).tolist(), strict=False):
+            if count and (text := label(text)).lower() not in MISSING:
+                counts[text] += count
+                if self.kind is None and len(counts) == 200 and self._classify(counts, cells) == "number":
+                    return True
+        if counts and self.kind is None:
+            self._classify(counts, cells)
+        if self.kind == "date":
+            self._narrow(counts, chunk, cells)
+            return len(self.date_forms) == 1
+        self._counts.update(counts)
+        return self.kind == "number" or self._counts.total() >= SAMPLE_CELLS
+
+    def _classify(self, counts: Counter[str], cells: Words) -> str:
+        texts = list(counts)[:200]
+        plain = [text for text in texts if number(text, cells.decimal_comma) is not None]
+        if len(plain) < len(texts):
+            plain = [text for text in plain if text.lower() not in TRUTHS]
+        dated = [text for text in texts[:20] if text not in plain and re.search(r"\d.*[-/. ]|[- ]\d", text)]
+        forms = (ISO,) if all(re.match(r"\d{4}-\d\d-\d\d", text) for text in dated) else DATE_FORMS
+        fits = {form: sum(days(text, form) is not None for text in dated) for form in forms}
+        units = Counter(match.groups() for text in texts if (match := _DRESSED.fullmatch(text)))
+        if 2 * max(fits.values()) >= len(texts[:20]):
+            self.kind, self.date_forms = "date", [form for form in fits if fits[form] == max(fits.values())]
+        elif 2 * sum(counts[text] for text in plain) >= sum(counts[text] for text in texts) or 2 * max(
+            len(plain), *units.values(), 1
+        ) > max(2, len(texts)):
+            self.kind, self.whole = "number", all(text.isdigit() for text in texts)
+        else:
+            self.kind = "text"
+        return self.kind
+
+    def _narrow(self, counts: Counter[str], chunk: Chunk, cells: Words) -> None:
+        for text in counts:
+            if len(self.date_forms) == 1:
+                return
+            readings = {form: day for form in self.date_forms if (day := days(text, form)) is not None}
+            self.date_forms = list(readings) or self.date_forms
+            if not self._doubt and len(set(readings.values())) > 1:
+                code = [label(raw) for raw in cells.labels].index(text)
+                self._doubt = (
+                    f"{chunk.place(int(np.argmax(cells.codes == code)))}, column {self.name!r}: {text!r}"
+                )
+
+    def date_form(self) -> str:
+        if len(self.date_forms) > 1 and self._doubt:
+            raise ValueError(
+                f"{self._doubt} is a date whose day and month can't be told apart; use YYYY-MM-DD"
+            )
+        return self.date_forms[0] if self.date_forms else ISO
+
+    def why_useless(self) -> str | None:
+        if self.kind is None:
+            return "it has no values"
+        if self.whole and self.name == "Unnamed: 0":
+            return "it has no name, and numbers the rows"
+        if self.kind != "text" or not self._counts:
+            return None
+        if 2 * list(self._counts.values()).count(1) > self._counts.total():
+            return "its text differs in most rows"
+        if len(self._counts) > 1 and all(
+            len(text) < 40 and _DATE_LIKE.fullmatch(text) for text in self._counts
+        ):
+            return (
+                f"its dates, such as {next(iter(self._counts))!r}, are not in a known form such as YYYY-MM-DD"
+            )
+        return None
+
+
+def refuse(chunk: Chunk, faulty: np.ndarray, name: str, problem: str) -> ValueError:
+    """The error for the first faulty row."""
+    return ValueError(f"{chunk.place(int(np.argmax(faulty)))}, column {name!r}: {problem}")
+
+
+def as_numbers(cells: Cells, chunk: Chunk, name: str, date_form: str | None = None) -> np.ndarray:
+    """NaN where a cell is missing. With a date form, days since 1970."""
+    if not isinstance(cells, Words):
+        if (cells.dtype.kind == "M") != bool(date_form) and (present := cells == cells).any():
+            raise refuse(
+                chunk, present, name, f"{cells[present][0]} is not a {'date' if date_form else 'number'}"
+            )
+        return (cells - np.datetime64(0, "s")) / np.timedelta64(1, "D") if cells.dtype.kind == "M" else cells
+    values = [
+        days(text, date_form) if date_form else number(text, cells.decimal_comma) for text in cells.labels
+    ]
+    if None in values:
+        faulty = np.array([value is None for value in values])[cells.codes]
+        text = cells.labels[cells.codes[np.argmax(faulty)]].strip()[:60]
+        if date_form:
+            problem = "is not a date like the others; use YYYY-MM-DD"
+        elif _DRESSED.fullmatch(label(text)):
+            problem = "is not a plain number; remove thousands separators and units, and use one decimal mark"
+        else:
+            problem = "is not a number; correct it, empty the cell, or delete the row if it isn't data"
+        raise refuse(chunk, faulty, name, f"{text!r} {problem}")
+    return np.array(values, float)[cells.codes]
+
+
+def as_levels(cells: Cells) -> Words:
+    """With labels distinct and sorted, and the missing cell's label first."""
+    if not isinstance(cells, Words):
+        values, codes = np.unique(cells, return_inverse=True)
+        cells = Words(codes, values.tolist(), categorical=True)
+    texts = [label(text) for text in cells.labels]
+    order = {text: code for code, text in enumerate(sorted({"", *texts}))}
+    return Words(np.array([order[text] for text in texts])[cells.codes], list(order), cells.categorical)

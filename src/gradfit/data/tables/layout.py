@@ -1,0 +1,123 @@
+"""Where the table lies in a text file: its separator, header and decimal mark."""
+
+import csv
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from gradfit.data.tables.cells import label, number
+
+
+class Layout(NamedTuple):
+    separator: str
+    header: list[str] | None
+    width: int  # columns
+    fields: int  # of a usual row: one more than `width` after a trailing separator
+    skip: int  # lines above the first row of data
+
+
+def split(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
+    """A csv.reader for these lines."""
+    if separator == " ":
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def find_layout(lines: list[str], names: Collection[str]) -> Layout:
+    """Judge by a file's first lines. A row that holds one of `names` above numbers is the header."""
+    separator = max("\t;|, ", key=lambda separator: _fitness(lines, separator))
+    if _fitness(lines, separator) == (False, 0, 0):
+        separator = ";"  # one column, whose commas may be decimal
+    rows = _rows(lines, separator)
+    if not rows:
+        raise ValueError("the file is empty")
+    fields = _usual_length(rows)
+    full = [row for row in rows.values() if len(row) == fields]
+    numeric = [
+        column
+        for column, cells in enumerate(zip(*full, strict=True))
+        if (count := sum(map(_is_number, cells))) and count >= sum(map(_is_word, cells[1:]))
+    ]
+    wanted = {name.casefold() for name in names}
+
+    best, header, skip = (False, False, 0), None, 0
+    for line, row in rows.items():
+        above_numbers = [row[column] for column in numeric if column < len(row)]
+        filled = sum(map(bool, row))
+        named = any(cell.casefold() in wanted for cell in above_numbers or row)
+        worded = not numeric or any(map(_is_word, above_numbers))
+        counted = len(row) > 3 - (not row[0]) and row[not row[0] :] == [*map(str, range(filled))]  # by pandas
+        rank = (named, len(row) == fields, filled)
+        if (named or worded or counted) and (any(row[1:]) or fields == 1 or named) and rank > best:
+            best, header, skip = rank, row, line
+        if len(row) == fields and 2 * filled > fields and any(map(_is_number, above_numbers)):
+            break  # the first row of data, or a header with numbers among its names
+    if header is None:
+        skip = 0
+        for line, row in rows.items():  # a title above bare numbers
+            if any(map(_is_number, row)):
+                break
+            skip = line
+    elif header[0] == "#" and len(header) > fields:  # as numpy.savetxt writes it
+        header = header[1:]
+    width = len(header) if header else fields
+    table = [row for line, row in rows.items() if line >= skip]
+    while width > 1 and not any(any(row[width - 1 :]) for row in table):
+        width -= 1
+    return Layout(separator, header and header[:width], width, max(width, fields), skip)
+
+
+def has_decimal_commas(block: bytes, separator: str) -> bool | None:
+    """None while no cell shows which mark the file uses. 1,234 shows nothing."""
+    if separator == ",":
+        return False
+    if b"," not in block:
+        return None
+    cells = re.split(
+        rb'[\s"%s]+' % re.escape(separator).encode(), block[max(0, block.find(b",") - 50) :][:100_000]
+    )
+    commas, points = (
+        sum(
+            bool(re.fullmatch(rb"[-+]?(?![1-9]\d{0,2}.\d{3}$)\d*%s\d+([eE][-+]?\d+)?" % mark, cell))
+            for cell in cells
+        )
+        for mark in (b",", rb"\.")
+    )
+    return commas > points if commas or points else None
+
+
+def _rows(lines: list[str], separator: str) -> dict[int, list[str]]:
+    """The rows that aren't blank, by the number of their last line."""
+    reader = split(lines, separator)
+    rows = {reader.line_num: [label(cell) for cell in row] for row in reader}
+    return {line: row for line, row in rows.items() if any(row)}
+
+
+def _usual_length(rows: dict[int, list[str]]) -> int:
+    lengths = Counter(map(len, rows.values()))
+    return max(lengths, key=lambda length: (lengths[length] * length**0.5, length))  # short titles count less
+
+
+def _fitness(lines: list[str], separator: str) -> tuple[bool, int, int]:
+    """The right separator splits most rows alike, and sets the most numbers free."""
+    rows = _rows(lines, separator) if any(separator in line for line in lines) else {}
+    length = _usual_length(rows) if rows else 0
+    alike = [row for row in rows.values() if len(row) == length]
+    numbers = sum(_is_number(cell) for row in alike[-10:] for cell in row)
+    if length < 2 or (separator == " " and not numbers):
+        return False, 0, 0
+    return 2 * len(alike) > len(rows), numbers, len(alike)
+
+
+def _value(cell: str) -> float | None:
+    return number(cell, decimal_comma="," in cell[1:-1] and "." not in cell)
+
+
+def _is_number(cell: str) -> bool:
+    return (value := _value(cell)) is not None and not math.isnan(value)
+
+
+def _is_word(cell: str) -> bool:
+    return _value(cell) is None

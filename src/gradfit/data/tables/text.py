@@ -1,0 +1,170 @@
+"""Delimited text, in blocks of whole rows.
+
+polars reads large, regular blocks. The csv module reads the rest: it needs no import time, and knows
+the line of each fault.
+"""
+
+import csv
+import gzip
+import re
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import closing
+from io import StringIO
+from itertools import islice
+
+import numpy as np
+
+from gradfit.data.tables.cells import Chunk, words
+from gradfit.data.tables.frames import polars_cells
+from gradfit.data.tables.layout import find_layout, has_decimal_commas, split
+
+SMALL_BYTES = 2**19  # the csv module reads this much in the time it takes to import polars
+BLOCK_BYTES = 2**24
+LINE_BYTES = 2**22  # the longest row
+HEAD_LINES = 60
+
+
+class TextFile:
+    def __init__(self, path: str, names: Collection[str]) -> None:
+        self.name = path
+        with closing(self._blocks()) as blocks:
+            head = b"".join(islice(blocks, 1)).split(b"\n", HEAD_LINES)[:HEAD_LINES]
+        lines = list(self._lines(b"\n".join(head), 1))
+        try:
+            self.separator, self.header, self.width, self.fields, self.skip = find_layout(lines, names)
+        except (ValueError, csv.Error) as error:
+            raise ValueError(f"{path}: {error}") from None
+
+    def chunks(self, columns: Collection[int], numbers: Collection[int]) -> Iterator[Chunk]:
+        line, decimal_comma = 1, None
+        for block in self._blocks():
+            if line <= self.skip:
+                block, line = b"".join(block.split(b"\n", self.skip)[self.skip :]), self.skip + 1
+            if decimal_comma is None:
+                decimal_comma = has_decimal_commas(block, self.separator)
+            comma = bool(decimal_comma)
+            chunk = self._read_fast(block, line, numbers, comma) if len(block) > SMALL_BYTES else None
+            yield chunk or self._read_carefully(block, line, comma)
+            line += chunk.rows if chunk else block.count(b"\n")
+
+    def _blocks(self) -> Iterator[bytes]:
+        """Blocks that end with a row. The first is small, as it is read again to learn the columns."""
+        opener = gzip.open if self.name.lower().endswith(".gz") else open
+        try:
+            with opener(self.name, "rb") as file:
+                rest, size = file.read(3).removeprefix(b"\xef\xbb\xbf"), SMALL_BYTES // 2
+                rest += file.read(SMALL_BYTES // 2)
+                while block := b"".join([rest, file.read(size), file.readline(LINE_BYTES)]):
+                    if b"\r" in block:
+                        block = re.sub(rb"\r(?!\n)", b"\n", block)
+                    if not file.peek(1):
+                        self._refuse_totals(block := block.rstrip(b"\r\n"))
+                        yield block + b"\n"
+                        return
+                    end = _last_row_end(block)
+                    if not end:
+                        raise ValueError(f"{self.name} has a line longer than {LINE_BYTES:,} bytes")
+                    yield block[:end]
+                    rest, size = block[end:], BLOCK_BYTES
+        except (OSError, EOFError, zlib.error) as error:
+            raise ValueError(f"can't read {self.name}: {error}") from None
+
+    def _refuse_totals(self, block: bytes) -> None:
+        """A row of totals would pass for data wherever its label falls in a text column."""
+        total = rb'(?im)^[ ",;|\t]*((?:grand )?totals?|sum):?[ "]*[,;|\t].*\d'
+        above, _, last = block[-100_000:].rstrip(b' ",;|\t\r\n').rpartition(b"\n")
+        if (match := re.match(total, last)) and not re.search(total, above):
+            raise ValueError(
+                f"{self.name}: the last line, {match[1].decode()!r}, is a row of totals; delete it"
+            )
+
+    def _lines(self, block: bytes, line: int) -> StringIO:
+        try:
+            return StringIO(block.decode())
+        except UnicodeDecodeError as error:
+            line += block.count(b"\n", 0, error.start)
+            raise ValueError(
+                f"{self.name}, line {line}: not UTF-8 text; save the table as CSV in UTF-8"
+            ) from None
+
+    def _read_carefully(self, block: bytes, line: int, decimal_comma: bool) -> Chunk:
+        reader = split(self._lines(block, line), self.separator, strict=True)
+        rows, lines, start = [], [], line
+        try:
+            for row in reader:
+                if (
+                    self.fields == 1 or "".join(row).strip()
+                ):  # with one column, a blank line is a missing cell
+                    if len(row := row or [""]) != self.width and self._is_ragged(row):
+                        raise ValueError(
+                            f"{self.name}, line {start}: {len(row)} cell{'s' * (len(row) > 1)} in a table of "
+                            f"{self.width} columns ({self.separator.join(row)[:60]!r}); mend or delete the line"
+                        )
+                    rows.append(row)
+                    lines.append(start)
+                start = line + reader.line_num
+        except csv.Error as error:
+            raise ValueError(
+                f"{self.name}, line {start}: a quotation mark is out of place ({error})"
+            ) from None
+        return Chunk(
+            len(rows),
+            lambda column: words([row[column] for row in rows], decimal_comma),
+            lambda row: f"{self.name}, line {lines[row]}",
+        )
+
+    def _is_ragged(self, row: list[str]) -> bool:
+        return len(row) < self.width or bool("".join(row[self.width :]).strip())
+
+    def _read_fast(
+        self, block: bytes, line: int, numbers: Collection[int], decimal_comma: bool
+    ) -> Chunk | None:
+        """None unless every line is one full row."""
+        import polars as pl
+
+        for typed in (numbers, ()) if numbers and not decimal_comma else ((),):
+            schema = {
+                str(column): pl.Float64 if column in typed else pl.String for column in range(self.fields)
+            }
+            try:
+                frame = pl.read_csv(block, has_header=False, schema=schema, separator=self.separator)
+                break
+            except (pl.exceptions.PolarsError, OSError):
+                continue
+        else:
+            return None
+        if b'"' in block and (frame.height != block.count(b"\n") or self.separator.encode() + b' "' in block):
+            return None
+        if self.separator == " " and any(frame.null_count().row(0)[: self.width]):
+            return None
+
+        def is_blank(column: int) -> np.ndarray:
+            cells = frame.to_series(column)
+            blank = (
+                cells.str.strip_chars().fill_null("") == "" if cells.dtype == pl.String else cells.is_null()
+            )
+            return blank.to_numpy()
+
+        if not all(is_blank(column).all() for column in range(self.width, self.fields)):
+            return None
+        if (short := np.flatnonzero(is_blank(self.width - 1))).size:  # polars pads short rows in silence
+            lines = block.split(b"\n")
+            rows = split((lines[row].decode() for row in short), self.separator)
+            if any(self._is_ragged(row) or not "".join(row).strip() for row in rows):
+                return None
+        return Chunk(
+            frame.height,
+            lambda column: polars_cells(frame.to_series(column), column in numbers, decimal_comma),
+            lambda row: f"{self.name}, line {line + row}",
+        )
+
+
+def _last_row_end(block: bytes) -> int:
+    """Past the last line end that lies outside quotes, or past the very last if none is near."""
+    end = last = block.rfind(b"\n") + 1
+    quotes = np.count_nonzero(np.frombuffer(block, np.uint8, end) == ord('"')) if b'"' in block else 0
+    while quotes % 2 and end > max(0, last - csv.field_size_limit()):
+        start = block.rfind(b"\n", 0, end - 1) + 1
+        quotes, end = quotes - block.count(b'"', start, end), start
+    return last if quotes % 2 or not end else end
