@@ -1,6 +1,7 @@
 """Files and data frames, read as batches of numbers. polars loads only for Parquet and large text files."""
 
 from gradfit.data.tables.formats import is_table
-from gradfit.data.tables.table import Table, read_features
+from gradfit.data.tables.prediction import read_features
+from gradfit.data.tables.table import Table
 
 __all__ = ["Table", "is_table", "read_features"]

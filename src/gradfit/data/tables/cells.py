@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple, Protocol
 
@@ -58,8 +58,8 @@ class Source(Protocol):
     header: list[str] | None
     width: int
 
-    def chunks(self, columns: Collection[int], numbers: Collection[int]) -> Iterator[Chunk]:
-        """Only `columns` will be asked for. Numbers are expected in `numbers`, which may speed reading."""
+    def chunks(self, kinds: Mapping[int, str]) -> Iterator[Chunk]:
+        """Only these columns will be asked for. Knowing their kinds may speed reading."""
 
 
 def words(texts: Sequence[str], decimal_comma: bool = False) -> Words:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradfit.data.tables.cells import Source, label
-from gradfit.data.tables.frames import Frame, ParquetFile
+from gradfit.data.tables.frames import Frame, NpyFile, ParquetFile
 from gradfit.data.tables.text import TextFile
 
 
@@ -45,19 +45,9 @@ def open_sources(source: Any, names: Collection[str]) -> Iterator[Source]:
         if path.lower().endswith((".parquet", ".pq")):
             yield ParquetFile(path)
         elif path.lower().endswith(".npy"):
-            yield _open_npy(path)
+            yield NpyFile(path)
         else:
-            yield TextFile(path, names)
-
-
-def _open_npy(path: str) -> Frame:
-    try:
-        array = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, OSError) as error:
-        raise ValueError(f"can't read {path} as a NumPy array: {error}") from None
-    if array.ndim not in (1, 2) or array.dtype.kind not in "biuf":
-        raise ValueError(f"{path} must hold a 2-D array of numbers, not {array.dtype} of shape {array.shape}")
-    return Frame(array if array.ndim == 2 else array[:, None], path)
+            yield TextFile(path, names, one_of_many=len(paths) > 2)
 
 
 def column_names(source: Source) -> list[str]:

@@ -1,8 +1,7 @@
 """Sources whose columns have types: frames, arrays and Parquet files."""
 
 import os
-from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,8 @@ from gradfit.data.tables.cells import BATCH_VALUES, MISSING, Cells, Chunk, Words
 class Frame:
     """A pandas or polars frame, or a 2-D array. Rows count from 0, as they do in Python."""
 
-    def __init__(self, frame: Any, name: str = "the frame") -> None:
-        self.name, (self.rows, self.width) = name, frame.shape
+    def __init__(self, frame: Any, name: str = "the frame", first_row: int = 0) -> None:
+        self.name, (self.rows, self.width), self._first_row = name, frame.shape, first_row
         self.header = None if isinstance(frame, np.ndarray) else [label(name) for name in frame.columns]
         self._convert: Callable[[Any], Cells]
         if isinstance(frame, np.ndarray):
@@ -24,8 +23,8 @@ class Frame:
         else:
             self._columns, self._convert = frame.get_columns(), polars_cells
 
-    def chunks(self, columns: Collection[int], numbers: Collection[int]) -> Iterator[Chunk]:
-        step = _rows_per_chunk(columns)
+    def chunks(self, kinds: Mapping[int, str]) -> Iterator[Chunk]:
+        step = _rows_per_chunk(kinds)
         return (self.chunk(start, min(step, self.rows - start)) for start in range(0, self.rows, step))
 
     def chunk(self, start: int, rows: int) -> Chunk:
@@ -36,7 +35,29 @@ class Frame:
                 name = self.header[column] if self.header else column
                 raise ValueError(f"{self.name}: column {name!r} can't be fitted ({error})") from None
 
-        return Chunk(rows, cells, lambda row: f"{self.name}, row {start + row}")
+        return Chunk(rows, cells, lambda row: f"{self.name}, row {self._first_row + start + row}")
+
+
+class NpyFile:
+    def __init__(self, path: str) -> None:
+        self.name = path
+        self.header: list[str] | None = None
+        self._rows, self.width = self._map().shape
+
+    def chunks(self, kinds: Mapping[int, str]) -> Iterator[Chunk]:
+        step = _rows_per_chunk(range(self.width))
+        for start in range(0, self._rows, step):  # a map of its own lets go of each chunk's pages
+            frame = Frame(self._map()[start : start + step], self.name, start)
+            yield frame.chunk(0, frame.rows)
+
+    def _map(self) -> np.ndarray:
+        try:
+            array = np.lib.format.open_memmap(self.name, mode="r")
+        except (ValueError, OSError) as error:
+            raise ValueError(f"can't read {self.name} as a NumPy array: {error}") from None
+        if array.ndim not in (1, 2) or array.dtype.kind not in "biuf":
+            raise ValueError(f"{self.name} must hold a 2-D array of numbers, not {array.dtype} {array.shape}")
+        return array if array.ndim == 2 else array[:, None]
 
 
 class ParquetFile:
@@ -47,31 +68,23 @@ class ParquetFile:
         try:
             # The absolute path keeps polars from taking a name for a URL.
             self._scan = pl.scan_parquet(os.path.abspath(path), glob=False, hive_partitioning=False)
-            self._names = self._scan.collect_schema().names()
+            names = self._scan.collect_schema().names()
         except (pl.exceptions.PolarsError, OSError) as error:
             raise self._unreadable(error) from None
-        self.header: list[str] | None = [
-            "" if name == "__index_level_0__" else label(name) for name in self._names
-        ]
-        self.width = len(self._names)
+        self.header: list[str] | None = ["" if name == "__index_level_0__" else label(name) for name in names]
+        self.width = len(names)
 
-    def chunks(self, columns: Collection[int], numbers: Collection[int]) -> Iterator[Chunk]:
+    def chunks(self, kinds: Mapping[int, str]) -> Iterator[Chunk]:
         import polars as pl
 
-        order, start = {column: at for at, column in enumerate(columns)}, 0
+        order, start = {column: at for at, column in enumerate(kinds)}, 0
 
-        def chunk(frame: Any, start: int) -> Chunk:
-            cells = Frame(frame, self.name).chunk(0, frame.height).cells
-            return Chunk(frame.height, lambda column: cells(order[column]), partial(place, start))
-
-        def place(start: int, row: int) -> str:
-            return f"{self.name}, row {start + row}"
+        def by_position(chunk: Chunk) -> Chunk:
+            return chunk._replace(cells=lambda column: chunk.cells(order[column]))
 
         try:
-            for frame in self._scan.select(pl.nth(list(order))).collect_batches(
-                chunk_size=_rows_per_chunk(order)
-            ):
-                yield chunk(frame, start)
+            for frame in self._scan.select(pl.nth(*order)).collect_batches(chunk_size=_rows_per_chunk(order)):
+                yield by_position(Frame(frame, self.name, start).chunk(0, frame.height))
                 start += frame.height
         except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
             raise self._unreadable(error) from None
@@ -80,7 +93,7 @@ class ParquetFile:
         return ValueError(f"can't read {self.name} as Parquet: {str(error).partition(chr(10))[0]}")
 
 
-def polars_cells(series: Any, numbers: bool = False, decimal_comma: bool = False) -> Cells:
+def polars_cells(series: Any, kind: str = "text", decimal_comma: bool = False) -> Cells:
     import polars as pl
 
     dtype = series.dtype
@@ -91,12 +104,17 @@ def polars_cells(series: Any, numbers: bool = False, decimal_comma: bool = False
     if dtype not in (pl.String, pl.Categorical, pl.Enum):
         raise TypeError(f"its type is {dtype}")
     text = series.cast(pl.String).fill_null("")
-    if numbers:  # spares a Python string for each cell, unless one is at fault
+    if kind != "text":  # spares a Python string for each cell, unless one is unusual
         plain = text.str.strip_chars()
-        if decimal_comma:
-            plain = plain.str.replace_many([",", "."], [".", ","])
-        values = plain.cast(pl.Float64, strict=False)
-        if plain.filter(values.is_null()).str.to_lowercase().is_in(MISSING).all():
+        if decimal_comma and kind == "number":
+            plain = plain.str.replace(".", "?", literal=True).str.replace(",", ".", literal=True)
+        if kind == "number":
+            values = plain.cast(pl.Float64, strict=False)
+        else:
+            form = "%Y-%m-%d" + "T%H:%M:%S%.f" * (":" in plain[0])
+            values = plain.str.replace(" ", "T").str.to_datetime(form, time_unit="us", strict=False)
+            values = values.set(values.dt.year().fill_null(0) < 1000, None)  # 24-01-15 is not ISO
+        if text.filter(values.is_null()).str.strip_chars().str.to_lowercase().is_in(MISSING).all():
             return values.to_numpy()
     labels = text.unique(maintain_order=True)
     codes = text.cast(pl.Enum(labels)).to_physical().to_numpy()
@@ -110,7 +128,7 @@ def _pandas_cells(array: Any) -> Cells:
     if kind in "mM":
         return _array_cells(array.to_numpy(f"{kind}8[us]"))
     codes, values = array.factorize()
-    if kind == "c" or any(isinstance(value, list | dict | np.ndarray) for value in values[:1]):
+    if kind == "c":
         raise TypeError(f"its type is {array.dtype}")
     labels = [*map(label, values.tolist()), ""]
     return Words(codes % len(labels), labels, array.dtype == "category")
@@ -127,5 +145,5 @@ def _array_cells(array: np.ndarray) -> Cells:
     return Words(codes, labels.tolist())
 
 
-def _rows_per_chunk(columns: Collection[int]) -> int:
+def _rows_per_chunk(columns: Sized) -> int:
     return max(1, BATCH_VALUES // max(4, len(columns)))

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import islice
 from typing import Literal
 
 import numpy as np
@@ -32,7 +33,7 @@ class Survey:
         self.name = name
         self.kind: Literal["number", "date", "text"] | None = None  # None while every cell is missing
         self.date_forms: list[str] = []  # those that fit so far
-        self.whole = False  # whole numbers only
+        self._numbers_rows = False
         self._counts: Counter[str] = Counter()
         self._doubt = ""  # the first date that those forms read differently
 
@@ -40,48 +41,64 @@ class Survey:
         """Whether the column is now known."""
         cells = chunk.cells(column)
         if not isinstance(cells, Words):
-            if cells[0] == cells[0] or (cells == cells).any():
+            if cells[0] == cells[0] or (cells == cells).any():  # NaN and NaT differ from themselves
                 self.kind = "date" if cells.dtype.kind == "M" else "number"
-                self.whole = self.kind == "number" and bool(
-                    (cells[:100] == np.trunc(cells[:100] + 0.0)).all()
-                )
+                self._note_numbering(cells)
             return self.kind is not None
         if cells.categorical:
             self.kind = "text"
             return True
-        counts: Counter[str] = Counter()
-        sample = cells.codes if self.kind in (None, "date") else cells.codes[:SAMPLE_CELLS]
-        for text, count in zip(cells.labels, np.bincount(sample).tolist(), strict=False):
-            if count and (text := label(text)).lower() not in MISSING:
-                counts[text] += count
-                if self.kind is None and len(counts) == 200 and self._classify(counts, cells) == "number":
-                    return True
-        if counts and self.kind is None:
-            self._classify(counts, cells)
-        if self.kind == "date":
-            self._narrow(counts, chunk, cells)
-            return len(self.date_forms) == 1
-        self._counts.update(counts)
-        return self.kind == "number" or self._counts.total() >= SAMPLE_CELLS
+        for start in range(0, chunk.rows, SAMPLE_CELLS):
+            codes, repeats = np.unique(cells.codes[start : start + SAMPLE_CELLS], return_counts=True)
+            texts = [cells.labels[code] for code in codes]
+            if all(number(text, cells.decimal_comma) is not None for text in texts[:200]):
+                texts = texts[:200]  # enough to know a column of numbers
+            counts: Counter[str] = Counter()
+            for text, count in zip(map(label, texts), repeats.tolist(), strict=False):
+                if text.lower() not in MISSING:
+                    counts[text] += count
+            if counts and self.kind != "date":
+                self._counts.update(counts)
+                self._classify(cells.decimal_comma)
+            if self.kind == "number":
+                self._note_numbering(cells)
+                return True
+            if self.kind == "date":
+                self._narrow(counts, chunk, cells)
+            if len(self.date_forms) == 1 or (self.kind == "text" and self._counts.total() >= SAMPLE_CELLS):
+                return True
+        return False
 
-    def _classify(self, counts: Counter[str], cells: Words) -> str:
-        texts = list(counts)[:200]
-        plain = [text for text in texts if number(text, cells.decimal_comma) is not None]
-        if len(plain) < len(texts):
-            plain = [text for text in plain if text.lower() not in TRUTHS]
-        dated = [text for text in texts[:20] if text not in plain and re.search(r"\d.*[-/. ]|[- ]\d", text)]
-        forms = (ISO,) if all(re.match(r"\d{4}-\d\d-\d\d", text) for text in dated) else DATE_FORMS
+    def _classify(self, decimal_comma: bool) -> None:
+        """By majority, of rows or of distinct cells, so that a few bad cells never make a column text."""
+        counts = dict(islice(self._counts.items(), 200))
+        plain = {text for text in counts if number(text, decimal_comma) is not None}
+        if len(plain) == len(counts):
+            self.kind = "number"
+            return
+        plain = {text for text in plain if text.lower() not in TRUTHS}
+        units = Counter(match.groups() for text in counts if (match := _DRESSED.fullmatch(text)))
+        most_rows = 2 * sum(counts[text] for text in plain) >= sum(counts.values())
+        most_cells = 2 * max(len(plain), *units.values(), 0) > max(2, len(counts))
+
+        few = list(counts)[:20]
+        dated = [text for text in few if text not in plain and re.search(r"\d[-/. ]|[- ]\d{4}", text)]
+        iso = sum(bool(re.match(r"\d{4}-\d\d-\d\d", text)) for text in dated)
+        forms = (ISO,) if 2 * iso >= len(dated) else DATE_FORMS
         fits = {form: sum(days(text, form) is not None for text in dated) for form in forms}
-        units = Counter(match.groups() for text in texts if (match := _DRESSED.fullmatch(text)))
-        if 2 * max(fits.values()) >= len(texts[:20]):
-            self.kind, self.date_forms = "date", [form for form in fits if fits[form] == max(fits.values())]
-        elif 2 * sum(counts[text] for text in plain) >= sum(counts[text] for text in texts) or 2 * max(
-            len(plain), *units.values(), 1
-        ) > max(2, len(texts)):
-            self.kind, self.whole = "number", all(text.isdigit() for text in texts)
+        if 2 * (best := max(fits.values())) >= len(few):
+            self.kind, self.date_forms = "date", [form for form in forms if fits[form] == best]
         else:
-            self.kind = "text"
-        return self.kind
+            self.kind = "number" if most_rows or most_cells else "text"
+
+    def _note_numbering(self, cells: Cells) -> None:
+        if self.kind == "number" and self.name.startswith("Unnamed: "):
+            values = [*map(number, cells.labels[:100])] if isinstance(cells, Words) else cells[:100].tolist()
+            distinct = len(set(values)) == (
+                min(100, len(cells.codes)) if isinstance(cells, Words) else len(values)
+            )
+            whole = all(value is not None and value % 1 == 0 for value in values)
+            self._numbers_rows = whole and (distinct or self.name == "Unnamed: 0")
 
     def _narrow(self, counts: Counter[str], chunk: Chunk, cells: Words) -> None:
         for text in counts:
@@ -105,7 +122,7 @@ class Survey:
     def why_useless(self) -> str | None:
         if self.kind is None:
             return "it has no values"
-        if self.whole and self.name == "Unnamed: 0":
+        if self._numbers_rows:
             return "it has no name, and numbers the rows"
         if self.kind != "text" or not self._counts:
             return None

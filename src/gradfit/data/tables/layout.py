@@ -28,7 +28,7 @@ def split(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
 def find_layout(lines: list[str], names: Collection[str]) -> Layout:
     """Judge by a file's first lines. A row that holds one of `names` above numbers is the header."""
     separator = max("\t;|, ", key=lambda separator: _fitness(lines, separator))
-    if _fitness(lines, separator) == (False, 0, 0):
+    if _fitness(lines, separator) == (False, False, 0, 0):
         separator = ";"  # one column, whose commas may be decimal
     rows = _rows(lines, separator)
     if not rows:
@@ -42,18 +42,21 @@ def find_layout(lines: list[str], names: Collection[str]) -> Layout:
     ]
     wanted = {name.casefold() for name in names}
 
-    best, header, skip = (False, False, 0), None, 0
+    best, header, skip = (False, False, -1), None, 0
     for line, row in rows.items():
         above_numbers = [row[column] for column in numeric if column < len(row)]
         filled = sum(map(bool, row))
         named = any(cell.casefold() in wanted for cell in above_numbers or row)
-        worded = not numeric or any(map(_is_word, above_numbers))
-        counted = len(row) > 3 - (not row[0]) and row[not row[0] :] == [*map(str, range(filled))]  # by pandas
-        rank = (named, len(row) == fields, filled)
+        # Names may be whole numbers, such as years; a word among fractions is a fault in a row of data.
+        fractions = sum(_is_number(cell) and not cell.isdigit() for cell in above_numbers)
+        worded = not numeric or sum(map(_is_word, above_numbers)) > fractions
+        # pandas writes 0,1,2,3 or ,0,1 for columns without names.
+        counted = filled >= (4 if row[0] else 2) and row[not row[0] :] == [*map(str, range(filled))]
+        rank = (named, len(row) == fields, sum(map(_is_word, row)))
         if (named or worded or counted) and (any(row[1:]) or fields == 1 or named) and rank > best:
             best, header, skip = rank, row, line
-        if len(row) == fields and 2 * filled > fields and any(map(_is_number, above_numbers)):
-            break  # the first row of data, or a header with numbers among its names
+        if not worded and len(row) == fields and 2 * filled > fields and any(map(_is_number, above_numbers)):
+            break  # the first row of data, or a header of numbers
     if header is None:
         skip = 0
         for line, row in rows.items():  # a title above bare numbers
@@ -91,8 +94,8 @@ def has_decimal_commas(block: bytes, separator: str) -> bool | None:
 def _rows(lines: list[str], separator: str) -> dict[int, list[str]]:
     """The rows that aren't blank, by the number of their last line."""
     reader = split(lines, separator)
-    rows = {reader.line_num: [label(cell) for cell in row] for row in reader}
-    return {line: row for line, row in rows.items() if any(row)}
+    rows = ((reader.line_num, [label(cell) for cell in row]) for row in reader)
+    return {line: row for line, row in rows if any(row)}
 
 
 def _usual_length(rows: dict[int, list[str]]) -> int:
@@ -100,15 +103,15 @@ def _usual_length(rows: dict[int, list[str]]) -> int:
     return max(lengths, key=lambda length: (lengths[length] * length**0.5, length))  # short titles count less
 
 
-def _fitness(lines: list[str], separator: str) -> tuple[bool, int, int]:
-    """The right separator splits most rows alike, and sets the most numbers free."""
+def _fitness(lines: list[str], separator: str) -> tuple[bool, bool, int, int]:
+    """The right separator splits most rows alike, and sets the most numbers free. Spaces come last."""
     rows = _rows(lines, separator) if any(separator in line for line in lines) else {}
     length = _usual_length(rows) if rows else 0
     alike = [row for row in rows.values() if len(row) == length]
     numbers = sum(_is_number(cell) for row in alike[-10:] for cell in row)
     if length < 2 or (separator == " " and not numbers):
-        return False, 0, 0
-    return 2 * len(alike) > len(rows), numbers, len(alike)
+        return False, False, 0, 0
+    return 2 * len(alike) > len(rows), separator != " ", numbers, len(alike)
 
 
 def _value(cell: str) -> float | None:

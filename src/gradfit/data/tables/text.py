@@ -6,12 +6,12 @@ the line of each fault.
 
 import csv
 import gzip
+import os
 import re
 import zlib
-from collections.abc import Collection, Iterator
-from contextlib import closing
+from collections.abc import Collection, Iterator, Mapping
 from io import StringIO
-from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -19,24 +19,24 @@ from gradfit.data.tables.cells import Chunk, words
 from gradfit.data.tables.frames import polars_cells
 from gradfit.data.tables.layout import find_layout, has_decimal_commas, split
 
-SMALL_BYTES = 2**19  # the csv module reads this much in the time it takes to import polars
+SMALL_BYTES = 2**20  # the csv module reads this much in about the time it takes to import polars
+FIRST_BYTES = 2**18
 BLOCK_BYTES = 2**24
 LINE_BYTES = 2**22  # the longest row
 HEAD_LINES = 60
 
 
 class TextFile:
-    def __init__(self, path: str, names: Collection[str]) -> None:
-        self.name = path
-        with closing(self._blocks()) as blocks:
-            head = b"".join(islice(blocks, 1)).split(b"\n", HEAD_LINES)[:HEAD_LINES]
+    def __init__(self, path: str, names: Collection[str], one_of_many: bool = False) -> None:
+        self.name, self._small = path, 0 if one_of_many else SMALL_BYTES
+        head = next(self._blocks(), b"").split(b"\n", HEAD_LINES)[:HEAD_LINES]
         lines = list(self._lines(b"\n".join(head), 1))
         try:
             self.separator, self.header, self.width, self.fields, self.skip = find_layout(lines, names)
         except (ValueError, csv.Error) as error:
             raise ValueError(f"{path}: {error}") from None
 
-    def chunks(self, columns: Collection[int], numbers: Collection[int]) -> Iterator[Chunk]:
+    def chunks(self, kinds: Mapping[int, str]) -> Iterator[Chunk]:
         line, decimal_comma = 1, None
         for block in self._blocks():
             if line <= self.skip:
@@ -44,7 +44,7 @@ class TextFile:
             if decimal_comma is None:
                 decimal_comma = has_decimal_commas(block, self.separator)
             comma = bool(decimal_comma)
-            chunk = self._read_fast(block, line, numbers, comma) if len(block) > SMALL_BYTES else None
+            chunk = self._read_fast(block, line, kinds, comma) if len(block) > self._small else None
             yield chunk or self._read_carefully(block, line, comma)
             line += chunk.rows if chunk else block.count(b"\n")
 
@@ -53,9 +53,8 @@ class TextFile:
         opener = gzip.open if self.name.lower().endswith(".gz") else open
         try:
             with opener(self.name, "rb") as file:
-                rest, size = file.read(3).removeprefix(b"\xef\xbb\xbf"), SMALL_BYTES // 2
-                rest += file.read(SMALL_BYTES // 2)
-                while block := b"".join([rest, file.read(size), file.readline(LINE_BYTES)]):
+                rest, size = file.read(3).removeprefix(b"\xef\xbb\xbf"), FIRST_BYTES
+                while block := rest + _read_to_line_end(file, size):
                     if b"\r" in block:
                         block = re.sub(rb"\r(?!\n)", b"\n", block)
                     if not file.peek(1):
@@ -98,8 +97,8 @@ class TextFile:
                 ):  # with one column, a blank line is a missing cell
                     if len(row := row or [""]) != self.width and self._is_ragged(row):
                         raise ValueError(
-                            f"{self.name}, line {start}: {len(row)} cell{'s' * (len(row) > 1)} in a table of "
-                            f"{self.width} columns ({self.separator.join(row)[:60]!r}); mend or delete the line"
+                            f"{self.name}, line {start}: {self.separator.join(row)[:60]!r} doesn't have the "
+                            f"table's {self.width} cells but {len(row)}; mend or delete the line"
                         )
                     rows.append(row)
                     lines.append(start)
@@ -118,11 +117,12 @@ class TextFile:
         return len(row) < self.width or bool("".join(row[self.width :]).strip())
 
     def _read_fast(
-        self, block: bytes, line: int, numbers: Collection[int], decimal_comma: bool
+        self, block: bytes, line: int, kinds: Mapping[int, str], decimal_comma: bool
     ) -> Chunk | None:
         """None unless every line is one full row."""
         import polars as pl
 
+        numbers = {column for column, kind in kinds.items() if kind == "number"}
         for typed in (numbers, ()) if numbers and not decimal_comma else ((),):
             schema = {
                 str(column): pl.Float64 if column in typed else pl.String for column in range(self.fields)
@@ -155,9 +155,19 @@ class TextFile:
                 return None
         return Chunk(
             frame.height,
-            lambda column: polars_cells(frame.to_series(column), column in numbers, decimal_comma),
+            lambda column: polars_cells(frame.to_series(column), kinds[column], decimal_comma),
             lambda row: f"{self.name}, line {line + row}",
         )
+
+
+def _read_to_line_end(file: Any, size: int) -> bytes:
+    if isinstance(file, gzip.GzipFile):
+        return file.read(size) + file.readline(LINE_BYTES)
+    start = file.tell()  # finding the end first spares a copy of the block
+    file.seek(size, os.SEEK_CUR)
+    size += len(file.readline(LINE_BYTES))
+    file.seek(start)
+    return file.read(size)
 
 
 def _last_row_end(block: bytes) -> int:

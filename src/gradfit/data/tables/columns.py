@@ -1,0 +1,93 @@
+"""The steps from a source's columns to a matrix, shared by fitting and prediction."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradfit.data.schema import Column, Omissions
+from gradfit.data.tables.cells import BATCH_VALUES, Cells, Chunk, Source, Words
+from gradfit.data.tables.formats import column_names, locate
+from gradfit.data.tables.kinds import Survey, as_levels, as_numbers, refuse
+
+Parts = list[tuple[str, Any]]  # each column's name, and its numbers or levels
+
+
+def survey_columns(
+    sources: Iterable[Source], wanted: list[str], names: list[str] | None = None
+) -> dict[str, Survey]:
+    """Read on until every column's kind is known: seldom past the first chunk."""
+    surveys = {name: Survey(name) for name in wanted}
+    for source in sources if wanted else ():
+        unknown = dict(zip(locate(wanted, names or column_names(source), source), wanted, strict=True))
+        for chunk in source.chunks(dict.fromkeys(unknown, "text")):
+            unknown = {
+                at: name for at, name in unknown.items() if not (chunk.rows and surveys[name].see(chunk, at))
+            }
+            if not unknown:
+                return surveys
+        wanted = list(unknown.values())
+    return surveys
+
+
+def read_columns(
+    source: Source, names: list[str], columns: Sequence[Column], date_forms: dict[str, str]
+) -> Iterator[tuple[Chunk, Parts]]:
+    """Each chunk of a source, with the name and the converted cells of these columns."""
+    found = dict(zip(locate((column.name for column in columns), names, source), columns, strict=True))
+    for chunk in source.chunks({at: column.kind for at, column in found.items()} or {0: "text"}):
+        if not chunk.rows:
+            continue
+        parts: Parts = []
+        for at, (name, kind, _) in found.items():
+            cells = chunk.cells(at)
+            parts.append(
+                (
+                    name,
+                    as_levels(cells)
+                    if kind == "text"
+                    else as_numbers(cells, chunk, name, date_forms.get(name)),
+                )
+            )
+        yield chunk, parts
+
+
+def complete_rows(chunk: Chunk, parts: Parts, missing: str) -> tuple[np.ndarray | None, Omissions]:
+    """Which rows have every cell; None if all do."""
+    gaps: dict[tuple[str, int], np.ndarray] = {}
+    for name, cells in parts:
+        present = cells.codes > 0 if isinstance(cells, Words) else np.isfinite(cells)
+        if present.all():
+            continue
+        if not isinstance(cells, Words) and (infinite := np.isinf(cells)).any():
+            raise refuse(chunk, infinite, name, f"{cells[infinite][0]} is not a finite number")
+        if missing == "raise":
+            raise refuse(chunk, ~present, name, "the value is missing; fill it in, or set missing to 'drop'")
+        gaps[name, len(gaps)] = ~present
+    if not gaps:
+        return None, Omissions()
+    dropped = np.any(list(gaps.values()), axis=0)
+    return ~dropped, Omissions(int(dropped.sum()), {name: int(gap.sum()) for (name, _), gap in gaps.items()})
+
+
+def batch_rows(rows: int, usable: np.ndarray | None, width: int) -> Iterator[tuple[Any, int]]:
+    """The usable rows in equal parts that each make a batch: their index and their number."""
+    kept = None if usable is None else np.flatnonzero(usable)
+    rows = rows if kept is None else len(kept)
+    step = max(1, math.ceil(rows / max(1, round(rows * width / BATCH_VALUES))))
+    for start in range(0, rows, step):
+        part = slice(start, start + step)
+        yield part if kept is None else kept[part], min(step, rows - start)
+
+
+def matrix(columns: list[Cells], rows: int) -> np.ndarray:
+    widths = [len(cells.labels) - 1 if isinstance(cells, Words) else 1 for cells in columns]
+    matrix, start = np.empty((rows, sum(widths)), order="F"), 0
+    for cells, width in zip(columns, widths, strict=True):
+        if isinstance(cells, Words):
+            np.equal(np.arange(1, width + 1)[:, None], cells.codes, out=matrix.T[start : start + width])
+        else:
+            matrix[:, start] = cells
+        start += width
+    return matrix
