@@ -160,6 +160,23 @@ def test_a_level_seen_only_in_dropped_rows_is_no_term():
     assert read(pd.DataFrame({"c": list("abbcc"), "y": [None, 1, 2, 3, 4]})).schema.terms == ["c=c"]
 
 
+def test_the_fitted_table_can_be_predicted_though_a_dropped_row_has_its_own_level():
+    frame = pd.DataFrame({"c": list("abbcc"), "x": [None, 1, 2, 3, 4], "y": range(5)})
+    got = read(frame, target="y")
+    np.testing.assert_array_equal(next(read_features(frame, got.schema)), [[np.nan] * 2, *got.X])
+
+
+def test_text_that_is_mostly_na_is_kept():
+    assert read(pd.DataFrame({"c": ["NA"] * 4 + ["EU", "US"], "y": range(6)})).schema.terms == [
+        "c=NA",
+        "c=US",
+    ]
+
+
+def test_a_masked_y_is_missing():
+    assert read(pd.DataFrame({"x": [1, 2]}), y=np.ma.array([5, 6], mask=[True, False])).y.tolist() == [[6]]
+
+
 def test_numbered_categories_match_plain_numbers_at_prediction():
     frame = pd.DataFrame({"c": [4, 6, 8], "y": [1, 2, 3]})
     got = read(frame.astype({"c": "category"}))

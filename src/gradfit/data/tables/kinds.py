@@ -35,6 +35,7 @@ class Survey:
         self.date_forms: list[str] = []  # those that fit so far
         self._numbers_rows = False
         self._counts: Counter[str] = Counter()
+        self._markers = 0  # cells such as NA, which are levels if the column is text
         self._doubt = ""  # the first date that those forms read differently
 
     def see(self, chunk: Chunk, column: int) -> bool:
@@ -57,6 +58,8 @@ class Survey:
             for text, count in zip(map(label, texts), repeats.tolist(), strict=False):
                 if text.lower() not in MISSING:
                     counts[text] += count
+                elif text:
+                    self._markers += count
             if counts and self.kind != "date":
                 self._counts.update(counts)
                 self._classify(cells.decimal_comma)
@@ -126,7 +129,7 @@ class Survey:
             return "it has no name, and numbers the rows"
         if self.kind != "text" or not self._counts:
             return None
-        if 2 * list(self._counts.values()).count(1) > self._counts.total():
+        if 2 * list(self._counts.values()).count(1) > self._counts.total() + self._markers:
             return "its text differs in most rows"
         if len(self._counts) > 1 and all(
             len(text) < 40 and _DATE_LIKE.fullmatch(text) for text in self._counts

@@ -25,7 +25,7 @@ def read_features(source: Any, schema: Schema) -> Iterator[np.ndarray]:
         for chunk, parts in read_columns(table, names, schema.features, date_forms):
             usable, _ = complete_rows(chunk, parts, "drop")
             columns = [
-                _in_levels(chunk, column, cells) if isinstance(cells, Words) else cells
+                _in_levels(chunk, column, cells, usable) if isinstance(cells, Words) else cells
                 for column, (_, cells) in zip(schema.features, parts, strict=True)
             ]
             for part, count in batch_rows(chunk.rows, None, len(schema.terms)):
@@ -52,10 +52,11 @@ def _names_by_position(source: Source, schema: Schema) -> list[str]:
     )
 
 
-def _in_levels(chunk: Chunk, column: Column, cells: Words) -> Words:
+def _in_levels(chunk: Chunk, column: Column, cells: Words, usable: np.ndarray | None) -> Words:
     order = {"": 0} | {level: code for code, level in enumerate(column.levels)}
     codes = np.array([order.get(level, -1) for level in cells.labels])[cells.codes]
-    if (unseen := codes < 0).any():
+    # The fit never saw a level that occurs only in incomplete rows, and they need no prediction.
+    if (unseen := codes < 0 if usable is None else (codes < 0) & usable).any():
         level = cells.labels[cells.codes[unseen][0]]
         raise refuse(
             chunk,

@@ -162,7 +162,7 @@ def _beside(values: Any, name: str, source: Any) -> Frame:
     if hasattr(values, "to_frame"):
         values = values.to_frame(label(values.name) or name)
     elif not is_frame(values):
-        values = np.asarray(values)
+        values = values.astype(float).filled(np.nan) if hasattr(values, "filled") else np.asarray(values)
         values = values[:, None] if values.ndim == 1 else values
     if len(values.shape) != 2 or not values.shape[1] or (name == "weights" and values.shape[1] > 1):
         raise ValueError(f"{name} must have a value for each row, but its shape is {values.shape}")
