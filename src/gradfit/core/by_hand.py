@@ -1,0 +1,21 @@
+"""The derivatives of the squared loss, as the textbook works them out.
+
+They use array operators only, so they run on NumPy, on JAX and in doubled precision.
+"""
+
+from gradfit.core.cost import Array
+
+
+def gradient_sums(theta: Array, X: Array, y: Array, weights: Array | None) -> tuple[Array, Array, Array]:
+    """Σ w·r and Σ w·r·x, which are ∂J/∂θ₀ and ∂J/∂θⱼ times Σ w; then Σ w·r². Here r = h(x) − y."""
+    residual = X @ theta[1:] + theta[:1] - y
+    weighted = residual if weights is None else residual * weights
+    return weighted.sum(axis=0), X.T @ weighted, (weighted * residual).sum(axis=0)
+
+
+def hessian(X: Array, weights: Array, l2: float) -> Array:
+    """∂²J/∂θⱼ∂θₖ = Σ w·xⱼ·xₖ / Σ w with x₀ = 1, plus l2 on the slopes' diagonal."""
+    xp = X.__array_namespace__()
+    design = xp.concatenate([xp.ones_like(X[:, :1]), X], axis=1)
+    penalty = xp.diag(xp.asarray([0.0] + [l2] * X.shape[1]))
+    return design.T @ (weights * design) / weights.sum() + penalty

@@ -1,0 +1,152 @@
+"""The whole fit as a pure function, with implicit derivatives."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradfit.core import curvature, status
+from gradfit.core.cost import Array, Loss, Problem, as_floats, as_problem, costs, squared
+from gradfit.core.factor import (
+    column_norms,
+    compressed_problem,
+    factor_of_covariance,
+    factor_of_rows,
+    hessian_rows,
+)
+from gradfit.core.loop import Descent, Loop, Task
+from gradfit.core.options import DIRECT, Options, Recipe, Settings, default_tol
+from gradfit.core.preconditioning import Geometry, reciprocal, target_scale
+from gradfit.core.status import Status
+
+
+def descend(X: Array, y: Array, *, weights: Array | None = None, **options: Any) -> Descent:
+    """Fit by descent, in the dtype of the inputs, under any mix of `jit`, `vmap`, `grad` and `jvp`.
+
+    Takes the options of `fit` that describe the problem and the descent. It never raises on the values of the
+    data: read `.status`. Derivatives are those of the optimum, and NaN if the run did not reach a unique one.
+
+    >>> slope = lambda l2: descend(jnp.array([-1.0, 1.0]), jnp.array([-2.0, 2.0]), l2=l2).theta[1]
+    >>> round(float(jax.grad(slope)(1.0)), 4)
+    -0.5
+    """
+    chosen = Options(**options)
+    if chosen.method in DIRECT:
+        raise ValueError(f"descend runs descent methods; for method={chosen.method!r} call fit")
+    problem = as_problem(X, y, weights, as_floats(chosen.l2), chosen.intercept)
+    if not isinstance(problem.X, jax.Array) or not len(problem.y):
+        raise ValueError("descend needs a dense X with at least one row; fit takes other kinds of data")
+    dtype = jnp.result_type(problem.X, problem.y)
+    problem = jax.tree.map(lambda values: jnp.asarray(values, dtype), problem)
+    shape = (problem.X.shape[1] + 1, problem.y.shape[1])
+    if isinstance(chosen.theta0, list | tuple):
+        chosen = Options(**{**options, "theta0": as_floats(chosen.theta0)})
+    recipe = chosen.recipe(len(problem.y), shape[0] * shape[1])
+    settings = chosen.settings(shape, dtype, chosen.default_steps())
+    return _descend(recipe, bool(chosen.intercept), problem, settings)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _descend(recipe: Recipe, intercept: bool, problem: Problem, settings: Settings) -> Descent:
+    with jax.default_matmul_precision("highest"):
+        rows, settings = jax.lax.stop_gradient((problem, settings))
+        features = rows.X.shape[1]
+        mean, factor = _compress(rows)
+        geometry, is_unique, rounding = _geometry(mean, factor, rows, intercept)
+        if recipe.loss is squared and not recipe.batch_size:
+            rows = compressed_problem(mean, factor, features, rows.l2, intercept)
+        run = Loop(recipe, Task(rows, geometry, settings)).run()
+
+        theta, error = run.theta, jnp.maximum(run.error, rounding)
+        least_norm = geometry.whitened.theta(geometry.phi(theta, geometry.whitened))
+        theta = jnp.where(run.converged & ~is_unique, least_norm, theta)
+        code = jnp.where(run.converged & ~(error < settings.tol), status.STALLED, run.status.code)
+        if problem.weights is not None:
+            code = jnp.where((problem.weights < 0).any(), status.DIVERGED, code)
+        tol = jnp.maximum(default_tol(theta.dtype), settings.tol if recipe.stop == "error" else 0)
+        theta = _with_implicit_derivative(theta, problem, recipe.loss, geometry, is_unique & (error < tol))
+        result = run._replace(
+            theta=theta, cost=costs(theta, problem, recipe.loss).sum(), status=Status(code), error=error
+        )
+    if theta.shape[1] > 1:
+        return result
+    path = run.history and run.history._replace(theta=run.history.theta[..., 0])
+    return result._replace(theta=theta[:, 0], history=path)
+
+
+def _compress(problem: Problem) -> tuple[Array, Array]:
+    """The means and the factor: by Cholesky where that keeps enough digits, and by QR where it doesn't."""
+    features, weights = problem.X.shape[1], problem.weights
+    heaviest = 0 if weights is None else weights.argmax()
+
+    def centred_rows() -> tuple[Array, Array]:
+        rows = jnp.concatenate([problem.X, problem.y], axis=1)
+        shares = (jnp.ones_like(problem.y[:, :1]) if weights is None else weights) / problem.total
+        offset = shares[:, 0] @ (
+            rows - rows[heaviest]
+        )  # measured from a row, so a constant column is exactly 0
+        return rows[heaviest] + offset, (rows - rows[heaviest] - offset) * jnp.sqrt(shares)
+
+    mean, rows = centred_rows()
+    covariance = rows.T @ rows
+    factor, inverse = factor_of_covariance(covariance, features)
+    limits, variance = jnp.finfo(rows.dtype), covariance.diagonal()
+    loss = limits.eps * (variance[:features, None] * inverse**2).sum()
+    is_sound = (loss < default_tol(rows.dtype) / 30) & (variance > limits.tiny / limits.eps).all()
+
+    def by_qr(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        exact = factor_of_rows(
+            jnp.where(carry[1], 0, rows), features
+        )  # uses the carry, or XLA would hoist it
+        return jnp.pad(exact, ((0, features + 1 - len(exact)), (0, 0))), jnp.array(True)
+
+    # Under vmap a cond runs both branches, where a while_loop runs only if some problem needs it.
+    is_sound &= jnp.isfinite(factor).all()
+    return mean, jax.lax.while_loop(lambda carry: ~carry[1], by_qr, (factor, is_sound))[0]
+
+
+def _geometry(mean: Array, factor: Array, problem: Problem, intercept: bool) -> tuple[Geometry, Array, Array]:
+    """Also whether the optimum is unique, and the error that rounding in the factor may cause.
+
+    Shapes must be static here, so flat directions are masked in an SVD where `fit` pivots them out.
+    """
+    n, eps = problem.X.shape[1], jnp.finfo(factor.dtype).eps
+    rows = hessian_rows(mean, factor, n, problem.l2, intercept)
+    spread = column_norms(rows)
+    y_scale, spread, centre = target_scale(spread[n:], mean[n:]), spread[:n], mean[:n] * intercept
+    scale = jnp.where(spread > 0, spread, 1)
+    _, singular, directions = jnp.linalg.svd(rows[:, :n] / scale, full_matrices=False)
+    noise = jnp.minimum(eps * abs(centre) / scale, 0.01) + 4 * n**0.5 * eps
+    is_curved = singular > jnp.linalg.norm(directions * noise, axis=1)
+    root = (singular * is_curved)[:, None] * directions * scale
+    whitener = directions.T * reciprocal(singular * is_curved) / scale[:, None]
+    flat = jnp.where(~is_curved & (abs(directions.T) > eps**0.75), directions.T, 0) / scale[:, None]
+    flat = flat * reciprocal(column_norms(flat))
+    whitener -= flat @ jnp.linalg.solve(flat.T @ flat + jnp.diag(is_curved), flat.T @ whitener)  # least norm
+    rounding = eps * reciprocal(singular * is_curved).max()
+    return Geometry(centre, spread, root, whitener, y_scale), is_curved.all(), rounding
+
+
+def _with_implicit_derivative(
+    theta: Array, problem: Problem, loss: Loss, geometry: Geometry, valid: Array
+) -> Array:
+    """θ unchanged, but differentiable: ∇J(θ) stays 0 as the data move, so H·dθ = −d(∇J)."""
+    moves = jnp.ones_like(theta).at[0].set(jax.lax.stop_gradient(problem.ones))  # a missing intercept doesn't
+
+    def solve(product: Any, gradient: Array) -> Array:
+        if loss is squared:
+            step = geometry.newton_step(moves * gradient)
+        else:
+            step = curvature.newton_step(product, geometry.whitened.gradient(moves * gradient), geometry)
+        return jnp.where(valid, step, jnp.nan)
+
+    def gradient(theta: Array) -> Array:
+        with jax.default_matmul_precision("highest"):
+            return jax.grad(lambda theta: costs(theta, problem, loss).sum())(theta)
+
+    def tangent_solve(product: Any, tangent: Array) -> Array:
+        with jax.default_matmul_precision("highest"):
+            return jax.lax.custom_linear_solve(product, tangent, solve, symmetric=True)
+
+    return jax.lax.custom_root(gradient, theta, lambda _, theta: theta, tangent_solve)

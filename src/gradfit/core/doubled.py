@@ -1,0 +1,115 @@
+"""Nearly doubled precision from float64 operations, with matrix products still on BLAS.
+
+Sums and products use the error-free transformations of Knuth and Dekker. Matrix products use Ozaki's scheme:
+cut both sides into slices so short that their products, and the sums of those, are exact.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from gradfit.core.cost import Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class Doubled:
+    """The unevaluated sum `high + low`, where `high` is that sum rounded."""
+
+    high: Array
+    low: Array
+
+    def __getitem__(self, index: Any) -> "Doubled":
+        return Doubled(self.high[index], self.low[index])
+
+    def __add__(self, other: Any) -> "Doubled":
+        high, low = _parts(other)
+        total = _exact_sum(self.high, high)
+        return _exact_sum(total.high, total.low + (self.low + low))
+
+    def __sub__(self, other: Array) -> "Doubled":
+        return self + -other
+
+    def __mul__(self, other: Any) -> "Doubled":
+        high, low = _parts(other)
+        (a1, a2), (b1, b2) = _halves(self.high), _halves(high)
+        # Each product of halves is exact, so it doesn't matter whether the compiler fuses them.
+        return _exact_sum(a1 * b1, a1 * b2 + a2 * b1) + (a2 * b2 + (self.low * high + self.high * low))
+
+    def sum(self, axis: int) -> "Doubled":
+        scale = _column_scale(self.high)
+        first, second, rest = _slices(self.high / scale, _exact_bits(len(self.high)))
+        rest = rest + self.low / scale
+        return _exact_sum(first.sum(axis) * scale, second.sum(axis) * scale) + rest.sum(axis) * scale
+
+
+@dataclass
+class Sliced:
+    """A matrix, as `left * sum(slices) * right.T`, whose products with a `Doubled` keep about 40 more bits."""
+
+    slices: tuple[Array, ...]
+    left: Array
+    right: Array
+
+    @classmethod
+    def of(cls, matrix: Array) -> "Sliced":
+        scale = _column_scale(matrix)
+        return cls(_slices(matrix / scale, _exact_bits(max(matrix.shape))), 1.0, scale[:, None])
+
+    @property
+    def T(self) -> "Sliced":
+        return Sliced(tuple(part.T for part in self.slices), self.right, self.left)
+
+    def __matmul__(self, other: Doubled) -> Doubled:
+        a1, a2, a3 = self.slices
+        high = other.high * self.right
+        scale = _column_scale(high)
+        b = high / scale
+        b1, b2, b3 = _slices(b, _exact_bits(max(a1.shape)))
+        b3 = b3 + other.low * self.right / scale
+        product = _exact_sum(a1 @ b1, a1 @ b2 + a2 @ b1) + (a1 @ b3 + a2 @ (b2 + b3) + a3 @ b)
+        scale = scale * self.left
+        return Doubled(product.high * scale, product.low * scale)
+
+
+def rounded(value: Any) -> Array:
+    return _parts(value)[0]
+
+
+def _parts(value: Any) -> tuple[Array, Array]:
+    return (value.high, value.low) if isinstance(value, Doubled) else (value, 0.0)
+
+
+def _exact_sum(a: Array, b: Array) -> Doubled:
+    total = a + b
+    b_share = total - a
+    return Doubled(total, (a - (total - b_share)) + (b - b_share))
+
+
+def _halves(values: Array) -> tuple[Array, Array]:
+    xp = values.__array_namespace__()
+    mantissa, exponent = xp.frexp(values)
+    high = xp.ldexp(xp.rint(mantissa * 2.0**26), exponent - 26)
+    return high, values - high
+
+
+def _exact_bits(terms: int) -> int:
+    """The longest slices whose products can be summed over this many terms without rounding."""
+    return (53 - math.ceil(math.log2(terms))) // 2
+
+
+def _column_scale(values: Array) -> Array:
+    """A power of two above each column's entries, so that dividing by it is exact."""
+    xp = values.__array_namespace__()
+    return xp.ldexp(1.0, xp.frexp(abs(values).max(axis=0))[1])
+
+
+def _slices(values: Array, bits: int) -> tuple[Array, Array, Array]:
+    """Values within ±1 as multiples of 2^-bits, multiples of 2^-2bits, and what is left."""
+    xp = values.__array_namespace__()
+    first = xp.rint(values * 2.0**bits) * 2.0**-bits
+    rest = values - first
+    second = xp.rint(rest * 4.0**bits) * 4.0**-bits
+    return first, second, rest - second

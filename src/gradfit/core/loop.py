@@ -1,0 +1,257 @@
+"""The descent: one `lax.while_loop` around an optax update."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from gradfit.core import batches, curvature, history, optimizers, status
+from gradfit.core.cost import Array, Problem, costs, squared
+from gradfit.core.history import History
+from gradfit.core.optimizers import ConjugateState, Curvature
+from gradfit.core.options import Recipe, Settings
+from gradfit.core.preconditioning import Geometry
+from gradfit.core.status import Status
+
+
+class Task(NamedTuple):
+    """The arrays that define a run."""
+
+    problem: Problem
+    geometry: Geometry
+    settings: Settings
+
+
+class Descent(NamedTuple):
+    """The end of a run. `error` estimates the relative error in `theta`."""
+
+    theta: Array
+    cost: Array
+    steps: Array
+    status: Status
+    error: Array
+    history: History | None
+
+    @property
+    def converged(self) -> Array:
+        return self.status == "converged"
+
+
+class Watch(NamedTuple):
+    """What tells a descent from a stall or a blow-up."""
+
+    first_cost: Array
+    best_cost: Array
+    best_error: Array
+    last_progress: Array
+    rises: Array  # in a row
+
+
+class State(NamedTuple):
+    phi: Array
+    costs: Array
+    gradient: Array
+    optimizer: Any
+    curvature: Curvature
+    stable_rate: Array
+    step: Array
+    status: Array
+    error: Array
+    watch: Watch
+    history: History | None
+
+
+class Loop:
+    """A recipe bound to a task. Build and use it while tracing, with matmul precision at its highest."""
+
+    def __init__(self, recipe: Recipe, task: Task) -> None:
+        problem, geometry, self.settings = task
+        self.recipe = recipe
+        self.coordinates = geometry.coordinates(recipe.precondition)
+        # The squared loss lets each target be measured in its own unit. A power of two changes no digit.
+        self.unit = jnp.ones_like(geometry.y_scale)
+        if recipe.loss is squared and recipe.precondition != "none":
+            self.unit = jnp.ldexp(self.unit, jnp.frexp(geometry.y_scale)[1])
+        self.problem = problem._replace(y=problem.y / self.unit)
+        self.geometry = geometry._replace(y_scale=geometry.y_scale / self.unit)
+        given_rate = self.settings.learning_rate is not None or recipe.schedule is not None
+        self.chooses_rate = isinstance(recipe.method, str) and not given_rate
+
+    def start(self) -> State:
+        phi = self.geometry.phi(self._theta0() / self.unit, self.coordinates)
+        bend = curvature.measure(self.recipe, self.problem, self.geometry)
+        stable_rate = optimizers.stable_rate(self.recipe.method, self.settings.momentum, bend)
+        if self.recipe.batch_size and self.chooses_rate:
+            bend = curvature.for_batches(bend, self.problem, self.coordinates, self.recipe.batch_size)
+        optimizer = optimizers.build(self.recipe, self.settings, bend).init(phi)
+        values, gradient = self._evaluate(phi, self.problem)
+        zero, infinity = jnp.int32(0), jnp.full((), jnp.inf, phi.dtype)
+        watch = Watch(values.sum(), infinity, infinity, zero, zero)
+        points = self.recipe.history_points
+        path = history.empty(points, self.coordinates.theta(phi)) if points else None
+        state = State(phi, values, gradient, optimizer, bend, stable_rate, zero, zero, infinity, watch, path)
+        return self._judge(state, previous_costs=values + infinity)
+
+    def advance(self, state: State, until: Array) -> State:
+        """Step until the run ends or reaches step `until`. The host runs stretches, so that Ctrl-C works."""
+        return jax.lax.while_loop(
+            lambda s: (s.status == status.RUNNING) & (s.step < until), self._step, state
+        )
+
+    def result(self, state: State) -> Descent:
+        theta, cost = self._in_user_units(state)
+        return Descent(theta, cost, state.step, Status(state.status), state.error, state.history)
+
+    def run(self) -> Descent:
+        return self.result(self.advance(self.start(), self.settings.max_steps))
+
+    def _theta0(self) -> Array:
+        theta = jnp.zeros((len(self.geometry.mean) + 1, len(self.unit)), self.unit.dtype)
+        if self.settings.start_seed is not None:
+            theta = jax.random.uniform(
+                jax.random.key(self.settings.start_seed), theta.shape, theta.dtype, 0, 100
+            )
+        elif self.settings.theta0 is not None:
+            theta = self.settings.theta0
+        return jnp.concatenate([theta[:1] * jnp.max(self.problem.ones), theta[1:]])
+
+    def _objective(self, phi: Array, problem: Problem) -> tuple[Array, Array]:
+        values = costs(self.coordinates.theta(phi), problem, self.recipe.loss)
+        return values.sum(), values
+
+    def _evaluate(self, phi: Array, problem: Problem) -> tuple[Array, Array]:
+        gradient, values = jax.grad(self._objective, has_aux=True)(phi, problem)
+        return values, gradient
+
+    def _step(self, state: State) -> State:
+        if self.recipe.batch_size:
+            phi, optimizer = self._epoch(state, self.recipe.batch_size)
+        else:
+            phi, optimizer = self._update(state, self.problem)
+        if isinstance(optimizer, ConjugateState):
+            values, gradient = state.costs + optimizer.cost_change, optimizer.gradient
+        else:
+            values, gradient = self._evaluate(phi, self.problem)
+        moved = state._replace(
+            phi=phi, costs=values, gradient=gradient, optimizer=optimizer, step=state.step + 1
+        )
+        return self._judge(moved, state.costs)
+
+    def _update(self, state: State, problem: Problem) -> tuple[Array, Any]:
+        def hessian_product(direction: Array) -> Array:
+            return jax.jvp(lambda phi: self._evaluate(phi, problem)[1], (state.phi,), (direction,))[1]
+
+        updates, optimizer = optimizers.build(self.recipe, self.settings, state.curvature).update(
+            state.gradient,
+            state.optimizer,
+            state.phi,
+            value=state.costs.sum(),
+            grad=state.gradient,
+            value_fn=lambda phi: self._objective(phi, problem)[0],
+            **({"hessian_product": hessian_product} if self.recipe.method == "cg" else {}),
+        )
+        return optax.apply_updates(state.phi, updates), optimizer
+
+    def _epoch(self, anchor: State, size: int) -> tuple[Array, Any]:
+        def update(carry: tuple[Array, Any], indices: Array) -> tuple[tuple[Array, Any], None]:
+            (phi, optimizer), rows = carry, batches.batch(self.problem, indices)
+            values, gradient = self._evaluate(phi, rows)
+            if self.chooses_rate:  # SVRG: without it no constant rate could reach the tolerance
+                gradient += anchor.gradient - self._evaluate(anchor.phi, rows)[1]
+            return self._update(
+                anchor._replace(phi=phi, costs=values, gradient=gradient, optimizer=optimizer), rows
+            ), None
+
+        key = jax.random.fold_in(jax.random.key(self.settings.shuffle_seed), anchor.step)
+        order = batches.shuffled(key, len(self.problem.y))
+        whole = len(order) // size * size
+        carry, _ = jax.lax.scan(update, (anchor.phi, anchor.optimizer), order[:whole].reshape(-1, size))
+        # With SVRG the rows left over are already in the anchor's gradient, and a short batch could be unstable.
+        return carry if whole == len(order) or self.chooses_rate else update(carry, order[whole:])[0]
+
+    def _error(self, phi: Array, gradient: Array, exactly: bool = False) -> Array:
+        """The Newton step is the error in θ. The squared loss's is cheap, and stands in for any other's."""
+        theta, gradient = self.coordinates.theta(phi), self.geometry.whiten(gradient, self.coordinates)
+        if exactly and self.recipe.loss is not squared:
+            product = curvature.hessian_product(self.problem, self.recipe.loss, theta)
+            step = curvature.newton_step(product, gradient, self.geometry)
+        else:
+            step = self.geometry.whitened.theta(gradient)
+        error = self.geometry.relative_error(step, theta)
+        return jnp.where(jnp.isnan(error), jnp.inf, error)
+
+    def _confirm(self, state: State) -> State:
+        values, gradient = self._evaluate(state.phi, self.problem)
+        return state._replace(
+            costs=values, gradient=gradient, error=self._error(state.phi, gradient, exactly=True)
+        )
+
+    def _judge(self, state: State, previous_costs: Array) -> State:
+        """Set the error and the status. This is the only place where a run can end."""
+        tol, watch, step = self.settings.tol, state.watch, state.step
+        by_error = self.recipe.stop == "error"
+        state = state._replace(error=self._error(state.phi, state.gradient))
+        change = abs(((state.costs - previous_costs) * self.unit**2).sum())
+        settled = (not by_error) & (tol > 0) & (change <= tol)
+        # A rate that the user chose gets all of its steps: a schedule may yet change its fortunes.
+        stalled = self.chooses_rate & (tol > 0) & (step - watch.last_progress > 20 + watch.last_progress // 2)
+        exhausted = step >= self.settings.max_steps
+        if self.recipe.method == "cg" or self.recipe.loss is not squared:
+            ending = (by_error & (state.error < tol)) | settled | stalled | exhausted
+            state = jax.lax.cond(ending, self._confirm, lambda state: state, state)
+        cost = state.costs.sum()
+        gained = state.error < 0.99 * watch.best_error
+        watch = Watch(
+            watch.first_cost,
+            jnp.minimum(cost, watch.best_cost),
+            jnp.where(gained, state.error, watch.best_error),
+            jnp.where(gained | (cost < watch.best_cost), step, watch.last_progress),
+            jnp.where(cost > previous_costs.sum(), watch.rises + 1, 0),
+        )
+        code = jnp.int32(status.RUNNING)
+        for holds, ending_code in (  # a later ending overrides an earlier one
+            (exhausted, status.MAX_STEPS),
+            (stalled, status.STALLED),
+            (settled, status.COST_CHANGE),
+            (by_error & (state.error < tol), status.CONVERGED),
+            (self._has_diverged(state, watch), status.DIVERGED),
+        ):
+            code = jnp.where(holds, ending_code, code)
+        path = state.history and history.record(
+            state.history, step, *self._in_user_units(state), self.settings.max_steps
+        )
+        return state._replace(status=code, watch=watch, history=path)
+
+    def _has_diverged(self, state: State, watch: Watch) -> Array:
+        cost, recipe = state.costs.sum(), self.recipe
+        scale = jnp.maximum(watch.first_cost, (self.geometry.y_scale**2).sum())
+        diverged = ~jnp.isfinite(cost + state.phi.sum()) | ((cost > 1e6 * scale) & (watch.rises >= 30))
+        is_linear = recipe.method in ("gd", "momentum", "nesterov") and recipe.loss is squared
+        if is_linear and self.settings.learning_rate is not None and not recipe.batch_size:
+            # The outcome is certain, but run on a little, so that the path shows it.
+            rise = jnp.where(state.step >= self.settings.max_steps, 1, 1e3)
+            diverged |= (self.settings.learning_rate > state.stable_rate) & (cost > rise * watch.first_cost)
+        return diverged
+
+    def _in_user_units(self, state: State) -> tuple[Array, Array]:
+        return self.coordinates.theta(state.phi) * self.unit, (state.costs * self.unit * self.unit).sum()
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def compiled(phase: str, recipe: Recipe, task: Task, *arguments: Any) -> Any:
+    """Call a method of `Loop` under `jit`. An array of learning rates gives one run for each."""
+
+    def call(task: Task, *arguments: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return getattr(Loop(recipe, task), phase)(*arguments)
+
+    rates = task.settings.learning_rate
+    if rates is None or rates.ndim == 0:
+        return call(task, *arguments)
+    # In turn, not by vmap: a finished run then costs nothing, and no history is copied at each step.
+    return jax.lax.map(
+        lambda each: call(task._replace(settings=task.settings._replace(learning_rate=each[0])), *each[1:]),
+        (rates, *arguments),
+    )

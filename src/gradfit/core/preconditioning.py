@@ -1,0 +1,99 @@
+"""Preconditioning as a change of variables, and the measure of error that the same knowledge gives."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from gradfit.core.cost import Array
+
+
+class Coordinates(NamedTuple):
+    """θ as a linear function of the variables φ that the optimizer sees."""
+
+    shift: Array  # (n,): φ₀ is the hypothesis at this point
+    basis: Array  # (n, r), or (n,) for a diagonal
+
+    def theta(self, phi: Array) -> Array:
+        slopes = _times(self.basis, phi[1:])
+        return slopes.__array_namespace__().concatenate([phi[:1] - self.shift @ slopes, slopes])
+
+    def gradient(self, theta_gradient: Array) -> Array:
+        """The chain rule: the transpose of `theta`."""
+        slopes = _times(self.basis.T, theta_gradient[1:] - self.shift[:, None] * theta_gradient[:1])
+        return slopes.__array_namespace__().concatenate([theta_gradient[:1], slopes])
+
+
+class Geometry(NamedTuple):
+    """The shape of the squared loss's bowl. H is its Hessian in the slopes, after centring, penalty included.
+
+    Where H was never formed, `root` is None and `whitener` is a diagonal that bounds H⁻¹ from above.
+    """
+
+    mean: Array  # (n,); zeros without an intercept
+    spread: Array  # (n,): the square root of H's diagonal
+    root: Array | None  # (r, n), with root.T @ root = H
+    whitener: Array  # (n, r), with whitener @ whitener.T = H⁺
+    y_scale: Array  # (k,): the size of each target; never zero
+
+    @property
+    def whitened(self) -> Coordinates:
+        return Coordinates(self.mean, self.whitener)
+
+    def coordinates(self, precondition: str) -> Coordinates:
+        if precondition == "none":
+            return Coordinates(jnp.zeros_like(self.mean), jnp.ones_like(self.mean))
+        if precondition == "centre":  # one scale for all columns, so the norm of the slopes keeps its meaning
+            return Coordinates(self.mean, (self.spread > 0) * reciprocal(self.spread.max()))
+        return Coordinates(self.mean, reciprocal(self.spread)) if precondition == "scale" else self.whitened
+
+    def phi(self, theta: Array, coordinates: Coordinates) -> Array:
+        inverse = self.root if coordinates.basis.ndim == 2 else reciprocal(coordinates.basis)
+        xp = theta.__array_namespace__()
+        return xp.concatenate([theta[:1] + coordinates.shift @ theta[1:], _times(inverse, theta[1:])])
+
+    def newton_step(self, theta_gradient: Array) -> Array:
+        """θ − θ* for the squared loss."""
+        return self.whitened.theta(self.whitened.gradient(theta_gradient))
+
+    def whiten(self, phi_gradient: Array, coordinates: Coordinates) -> Array:
+        """A gradient in the given coordinates, rewritten in the whitened ones."""
+        if coordinates.basis.ndim == 2:
+            return phi_gradient
+        slopes = _times(reciprocal(coordinates.basis), phi_gradient[1:])
+        centred = Coordinates(self.mean - coordinates.shift, self.whitener)
+        return centred.gradient(jnp.concatenate([phi_gradient[:1], slopes]))
+
+    def slope_size(self, theta: Array) -> Array:
+        """The norm of the slopes in standard units. Slopes that explain next to nothing count as zero."""
+        negligible = theta.__array_namespace__().finfo(theta.dtype).eps ** 0.25
+        return self._standard_norm(theta).clip(min=negligible)
+
+    def relative_error(self, difference: Array, theta: Array) -> Array:
+        """The size of a difference beside θ, whatever the units and offsets of X and y.
+
+        The slopes are judged apart from the intercept, or a large offset would hide their error.
+        """
+        size = self.slope_size(theta)
+        intercept_size = size + (abs(theta[0]) + abs(self.mean) @ abs(theta[1:])) / self.y_scale
+        intercept_error = abs(difference[0]) / self.y_scale / intercept_size
+        return (
+            theta.__array_namespace__().maximum(self._standard_norm(difference) / size, intercept_error).max()
+        )
+
+    def _standard_norm(self, theta: Array) -> Array:
+        return ((self.spread[:, None] * theta[1:] / self.y_scale) ** 2).sum(axis=0) ** 0.5
+
+
+def target_scale(spread: Array, mean: Array) -> Array:
+    """The size of each target: its spread, or failing that its mean, or failing that 1."""
+    xp = spread.__array_namespace__()
+    return xp.where(spread > 0, spread, xp.where(mean != 0, abs(mean), 1))
+
+
+def reciprocal(values: Array) -> Array:
+    """1 / values, and 0 for 0: a column with no spread takes no part."""
+    return (values != 0) / (values + (values == 0))
+
+
+def _times(matrix: Array, columns: Array) -> Array:
+    return matrix[:, None] * columns if matrix.ndim == 1 else matrix @ columns

@@ -1,0 +1,22 @@
+"""Tables for a terminal."""
+
+import math
+from collections.abc import Sequence
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelled out, so that it can't steer a terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def number(value: float, digits: int) -> str:
+    return "-" if math.isnan(value) else f"{value:.{digits}g}"
+
+
+def aligned(table: Sequence[Sequence[str]]) -> str:
+    """The first column to the left, the others to the right."""
+    rows = [[printable(cell) for cell in row] for row in table]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
+    )
