@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,20 @@ class Schema:
 
     features: tuple[Column, ...]
     targets: tuple[str, ...]
+
+    @classmethod
+    def unnamed(cls, features: int, targets: int) -> "Schema":
+        """The names that plain arrays go by."""
+        names = ("y",) if targets == 1 else tuple(f"y{index + 1}" for index in range(targets))
+        return cls(tuple(Column(f"x{index + 1}") for index in range(features)), names)
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any] | None) -> "Schema | None":
+        """The inverse of `dataclasses.asdict`, after a trip through JSON."""
+        if saved is None:
+            return None
+        features = tuple(Column(name, kind, tuple(levels)) for name, kind, levels in saved["features"])
+        return cls(features, tuple(saved["targets"]))
 
     @property
     def terms(self) -> list[str]:
@@ -77,6 +91,14 @@ class Schema:
     def _outline(self) -> str:
         features = ", ".join(sorted(f"{column.name} ({column.kind})" for column in self.features))
         return f"[{features} → {', '.join(self.targets)}]"
+
+
+def merged_schema(first: Schema | None, second: Schema | None) -> Schema | None:
+    if first is None or second is None:
+        if first is not second:
+            raise ValueError("rows with named columns can't be merged with plain arrays")
+        return None
+    return first | second
 
 
 @dataclass(frozen=True)

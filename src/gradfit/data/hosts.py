@@ -1,0 +1,76 @@
+"""Several processes, each with its own rows. JAX carries the bytes; only compressed data travels."""
+
+import time
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jax.experimental.multihost_utils import process_allgather
+
+from gradfit.data.compressed import Compressed
+from gradfit.data.sources import merged
+
+HEARTBEAT_SECONDS = 20  # a silent process is given up for dead after this long
+_ROUND_SECONDS = 1.0
+_WORKING, _DONE, _FAILED = range(3)
+
+
+def connect(
+    coordinator: str | None = None, processes: int | None = None, process_id: int | None = None
+) -> int:
+    """Join the other processes, unless the program already has, and return this one's id.
+
+    Under Slurm or Open MPI no argument is needed.
+    """
+    if jax.distributed.is_initialized():
+        return jax.process_index()
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            processes,
+            process_id,
+            coordinator_bind_address=coordinator,  # JAX would listen on every interface
+            cluster_detection_method=None if None in (coordinator, processes, process_id) else "deactivate",
+            heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
+        )
+    except (RuntimeError, ValueError) as error:
+        raise ValueError(
+            f"could not join the other processes ({error}); start under Slurm, or give the coordinator's "
+            "address, the number of processes and this one's id before any other use of JAX"
+        ) from None
+    return jax.process_index()
+
+
+def merged_across_hosts(parts: Iterator[Compressed]) -> Compressed:
+    """Every process's rows, merged in the same order everywhere. If one process fails, all raise.
+
+    The processes compare notes about once a second, so none reads on for long after another has failed.
+    """
+    own: Compressed | None = None
+    state, payload, failure = _WORKING, b"", None
+    while True:
+        deadline = time.monotonic() + _ROUND_SECONDS
+        try:
+            while state == _WORKING and time.monotonic() < deadline:
+                part = next(parts, None)
+                if part is None:
+                    state, payload = _DONE, b"" if own is None else own.to_bytes()
+                else:
+                    own = part if own is None else own + part
+        except Exception as error:
+            state, payload, failure = _FAILED, str(error).encode(errors="replace"), error
+        states, sizes = _gather(np.array([state, len(payload)], np.int64)).T
+        if (states == _FAILED).any() or (states == _DONE).all():
+            break
+    padded = _gather(np.frombuffer(payload.ljust(max(sizes.max(), 1), b"\0"), np.uint8))
+    payloads = [data[:size].tobytes() for data, size in zip(padded, sizes, strict=True)]
+    for process in np.flatnonzero(states == _FAILED):
+        raise ValueError(f"process {process}: {payloads[process].decode()}") from failure
+    return merged(Compressed.from_bytes(data) for data in payloads if data)
+
+
+def _gather(values: np.ndarray) -> np.ndarray:
+    try:
+        return np.asarray(process_allgather(values)).reshape(-1, len(values))
+    except (RuntimeError, ValueError) as error:
+        raise ConnectionError(f"lost contact with another process, so nothing was fitted: {error}") from None

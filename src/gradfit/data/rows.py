@@ -1,0 +1,192 @@
+"""Arrays from the user, checked. They are never changed, and large ones are neither copied nor moved."""
+
+import sys
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradfit.core.cost import Array, as_columns, check_shapes
+from gradfit.data.devices import take_rows
+from gradfit.data.schema import Omissions, Schema
+
+EPS = float(np.finfo(np.float64).eps)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """X, y and weights of any real dtype. Finding non-finite values is left to the first pass over them."""
+
+    X: Any  # (m, n): NumPy, JAX or SciPy CSR
+    y: Array  # (m, k)
+    weights: Array | None = None  # (m, 1)
+    schema: Schema | None = None
+    omissions: Omissions = field(default_factory=Omissions)
+    device: Any = None  # where the work on them is done; None for where they lie
+    first_row: int = 0  # their place in a stream, for messages
+
+    def __len__(self) -> int:
+        return self.X.shape[0]
+
+    @property
+    def features(self) -> int:
+        return self.X.shape[1]
+
+    @property
+    def values(self) -> int:
+        return len(self) * (self.features + self.y.shape[1])
+
+    @property
+    def on_host(self) -> bool:
+        return not isinstance(self.X, jax.Array) and (self.device is None or self.device.platform == "cpu")
+
+    @property
+    def resolution(self) -> float:
+        """The relative rounding that X's entries came with."""
+        return max(float(jax.numpy.finfo(self.X.dtype).eps), EPS) if self.X.dtype.kind in "fV" else EPS
+
+    @cached_property
+    def weight(self) -> float:
+        return float(len(self) if self.weights is None else self.weights.sum(dtype=np.float64))
+
+    @cached_property
+    def used(self) -> int:
+        """A row of zero weight is as good as absent."""
+        return len(self) if self.weights is None else int((self.weights > 0).sum())
+
+    def block(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """Some rows as dense NumPy arrays."""
+        weights = None if self.weights is None else _host_rows(self.weights, start, stop)
+        return _host_rows(self.X, start, stop), _host_rows(self.y, start, stop), weights
+
+    def copy(self) -> "Rows":
+        weights = None if self.weights is None else self.weights.copy()
+        return replace(self, X=self.X.copy(), y=self.y.copy(), weights=weights)
+
+    def recoded(self, schema: Schema | None) -> "Rows":
+        if self.schema is None or schema is None:
+            return self
+        return replace(self, X=self.schema.recode(self.X, schema), schema=schema)
+
+    def require_finite(self) -> None:
+        for name, values in (("X", self.X), ("y", self.y)):
+            _require_finite(name, values, self.first_row)
+
+
+def as_rows(
+    X: Any, y: Any, weights: Any, missing: str | None, device: Any = None, first_row: int = 0
+) -> Rows:
+    X, y = as_numbers("X", X), as_numbers("y", y.toarray() if is_sparse(y) else y)
+    weights = None if weights is None else as_numbers("weights", weights)
+    check_shapes(X, y, weights)
+    if not isinstance(X, jax.Array):
+        y, weights = np.asarray(y), None if weights is None else np.asarray(weights)
+    rows = Rows(X, y, weights, device=device, first_row=first_row)
+    if missing == "drop":
+        rows = _without_missing(rows)
+    if rows.weights is not None and len(rows) and not (rows.weights.min() >= 0 and np.isfinite(rows.weight)):
+        values = np.asarray(rows.weights)[:, 0]
+        row = int(np.argmax(~np.isfinite(values) | (values < 0)))
+        raise ValueError(
+            f"weights must be finite and not negative, but row {first_row + row} has {values[row]}"
+        )
+    return rows
+
+
+def is_sparse(values: Any) -> bool:
+    sparse = sys.modules.get("scipy.sparse")  # nothing can be sparse before it is imported
+    return sparse is not None and sparse.issparse(values)
+
+
+def as_numbers(name: str, values: Any) -> Any:
+    """Any container of real numbers as a two-dimensional array."""
+    if isinstance(values, jax.core.Tracer):
+        raise ValueError("fit can't run under jit, vmap or grad; gradfit.descend can")
+    if is_sparse(values):
+        values = sys.modules["scipy.sparse"].csr_array(as_columns(values))
+        if not values.has_canonical_format:
+            values = values.copy()
+            values.sum_duplicates()
+    elif not _is_on_devices(values):
+        values = _as_numpy(name, values)
+    if values.dtype.kind == "c":
+        raise ValueError(f"{name} holds complex numbers, which can't be fitted")
+    return as_columns(values)
+
+
+def _is_on_devices(values: Any) -> bool:
+    """An array on one CPU device is host memory, where BLAS is faster than XLA."""
+    if not isinstance(values, jax.Array):
+        return False
+    if not values.is_fully_addressable:
+        raise ValueError("an array spans several processes; give each its own rows, with distributed=True")
+    return [device.platform for device in values.devices()] != ["cpu"]
+
+
+def _as_numpy(name: str, values: Any) -> np.ndarray:
+    try:
+        if "numpy.ma" in sys.modules and np.ma.is_masked(values):
+            values = values.astype(np.float64).filled(np.nan)
+        array = np.asarray(values)
+        if array.dtype.kind in "mM":  # as in tables, time counts in days
+            array = (array - np.zeros((), array.dtype)) / np.timedelta64(1, "D")
+        elif array.dtype.kind in "OSUT" or array.dtype == np.longdouble != np.float64:
+            array = array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    if array.dtype.names:
+        raise ValueError(f"{name} is a structured array; make it a data frame or a plain array")
+    if array.dtype.kind in "iu" and array.itemsize == 8 and array.size and array.ndim in (1, 2):
+        _require_exact_enough(name, as_columns(array))
+    return array
+
+
+def _require_exact_enough(name: str, integers: np.ndarray) -> None:
+    """Past 2^53 float64 rounds whole numbers, which matters where they lie close together."""
+    for column in np.flatnonzero(abs(integers[0].astype(np.float64)) > 2.0**53):
+        values = integers[:, column]
+        if 0 < int(values.max()) - int(values.min()) < 1e8 * EPS * abs(int(values[0])):
+            raise ValueError(
+                f"column {column} of {name} holds integers too large and too close together for float64; "
+                "subtract their minimum first"
+            )
+
+
+def _host_rows(values: Any, start: int, stop: int) -> np.ndarray:
+    if isinstance(values, np.ndarray):
+        return values[start:stop]
+    if isinstance(values, jax.Array):
+        return np.asarray(take_rows(values, start, min(stop, len(values))))
+    return values[start:stop].toarray()
+
+
+def _require_finite(name: str, values: Any, first_row: int, allow_nan: bool = False) -> None:
+    step = values.shape[0] if is_sparse(values) else max(2**20 // values.shape[1], 1)
+    for start in range(0, values.shape[0], max(step, 1)):
+        block = values.tocoo() if is_sparse(values) else _host_rows(values, start, start + step)
+        entries = block.data if is_sparse(values) else block
+        is_bad = np.isinf(entries) if allow_nan else ~np.isfinite(entries)
+        if is_bad.any():
+            at = np.unravel_index(is_bad.argmax(), is_bad.shape)
+            row, column = (block.row[at], block.col[at]) if is_sparse(values) else at
+            where = f"row {first_row + start + row}" + f", column {column}" * (values.shape[1] > 1)
+            remedy = "; missing='drop' leaves such rows out" if np.isnan(entries[at]) else ""
+            raise ValueError(f"{name} has a non-finite value ({entries[at]}) at {where}{remedy}")
+
+
+def _without_missing(rows: Rows) -> Rows:
+    cells, is_missing = {}, np.zeros(len(rows), bool)
+    for name, values in (("X", rows.X), ("y", rows.y), ("weights", rows.weights)):
+        if values is not None:
+            _require_finite(name, values, rows.first_row, allow_nan=True)
+            counts = np.asarray((values != values).sum(axis=1))
+            is_missing |= counts > 0
+            cells[name] = int(counts.sum())
+    if not is_missing.any():
+        return rows
+    kept = np.flatnonzero(~is_missing)
+    omissions = Omissions(int(is_missing.sum()), {name: count for name, count in cells.items() if count})
+    weights = None if rows.weights is None else rows.weights[kept]
+    return replace(rows, X=rows.X[kept], y=rows.y[kept], weights=weights, omissions=omissions)

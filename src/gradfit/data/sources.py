@@ -1,0 +1,139 @@
+"""The one door for data: whatever the user has becomes `Rows`, a `Stream` of them, or stays `Compressed`."""
+
+import operator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, TypeAlias
+
+import jax
+
+from gradfit.core.options import check_choice
+from gradfit.data.compressed import Compressed
+from gradfit.data.compression import compress_chunk
+from gradfit.data.rows import Rows, as_rows, is_sparse
+from gradfit.data.streams import Stream
+from gradfit.data.synthetic_data import Synthetic
+from gradfit.data.tables import Table, is_table
+
+Data: TypeAlias = Rows | Stream | Compressed
+
+
+@dataclass(frozen=True)
+class Source:
+    """The arguments that say what the data is."""
+
+    X: Any
+    y: Any = None
+    weights: Any = None
+    target: Any = None
+    features: Any = None
+    missing: str | None = None
+    device: Any = None
+
+    def open(self, revisited: bool = False) -> Data:
+        """`revisited` asks for rows in memory, for a method that needs more than one pass."""
+        check_choice("missing", self.missing, (None, "drop", "raise"))
+        if isinstance(self.X, Compressed):
+            if revisited:
+                raise ValueError("compressed data holds only the squared loss over all rows; pass the rows")
+            self._refuse("compressed data", "y", "weights", "target", "features")
+            return self.X
+        if is_table(self.X):
+            stream = Stream(lambda: self._table_rows(), rereadable=True)
+        elif self.y is not None:
+            self._refuse("arrays", "target", "features")
+            return as_rows(self.X, self.y, self.weights, self.missing, self.device)
+        elif hasattr(self.X, "shape") or is_sparse(self.X) or not isinstance(self.X, Iterable):
+            raise ValueError(
+                "y is missing: X alone must be a file, a data frame, (X, y) chunks or compressed data"
+            )
+        else:
+            self._refuse("chunks, which carry their own as (X, y, weights)", "weights")
+            total = self.X.rows if isinstance(self.X, Synthetic) else None
+            stream = Stream(lambda: self._chunk_rows(), not isinstance(self.X, Iterator), total)
+        if not revisited:
+            whole = stream.whole_if_small()
+            return stream if whole is None else whole
+        if not stream.rereadable:
+            raise ValueError(
+                "this needs more than one pass over the rows, and an iterator can be read only once; "
+                "pass arrays, a file or a list of chunks"
+            )
+        return stream.load()
+
+    def _table_rows(self) -> Iterator[Rows]:
+        missing = self.missing or "drop"
+        table = Table(
+            self.X,
+            y=self.y,
+            target=self.target,
+            features=self.features,
+            weights=self.weights,
+            missing=missing,
+        )
+        for X, y, weights, schema, omissions in table:
+            yield Rows(
+                X, y, None if weights is None else weights.reshape(-1, 1), schema, omissions, self.device
+            )
+
+    def _chunk_rows(self) -> Iterator[Rows]:
+        is_synthetic = isinstance(self.X, Synthetic)
+        may_be_reused = not (is_synthetic or isinstance(self.X, list | tuple))
+        seen, columns = 0, None
+        for index, chunk in enumerate(self.X.device_chunks() if is_synthetic else self.X):
+            parts = (chunk,) if is_table(chunk) else chunk
+            try:
+                if not (isinstance(parts, tuple | list) and (2 <= len(parts) <= 3 or parts is not chunk)):
+                    raise ValueError(
+                        "with no y, each item of X must be (X, y), (X, y, weights) or a data frame"
+                    )
+                source = replace(self, **dict(zip(("X", "y", "weights"), parts, strict=False)))
+                if is_table(source.X):
+                    yield from (rows.copy() for rows in source._table_rows())
+                    continue
+                rows = as_rows(source.X, source.y, source.weights, self.missing, self.device, seen)
+                columns = columns or (rows.features, rows.y.shape[1])
+                if columns != (rows.features, rows.y.shape[1]):
+                    raise ValueError(
+                        f"X and y have {rows.features} and {rows.y.shape[1]} columns, not {columns}"
+                    )
+            except ValueError as error:
+                raise ValueError(f"chunk {index}: {error}") from None
+            seen += len(rows) + rows.omissions.rows
+            # A reader may refill its buffer while this chunk still waits to be compressed.
+            yield rows.copy() if may_be_reused and not isinstance(rows.X, jax.Array) else rows
+
+    def _refuse(self, kind: str, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) is not None:
+                raise ValueError(f"{name} does not apply to {kind}")
+
+
+def compressed_parts(data: Data, progress: bool | None) -> Iterator[Compressed]:
+    if isinstance(data, Stream):
+        yield from data.compressed_parts(progress)
+    else:
+        yield data if isinstance(data, Compressed) else compress_chunk(data)
+
+
+def merged(parts: Iterable[Compressed]) -> Compressed:
+    parts = iter(parts)
+    first = next(parts, None)
+    if first is None:
+        raise ValueError("there are no rows to fit")
+    return reduce(operator.add, parts, first)
+
+
+def compress(
+    X: Any, y: Any = None, weights: Any = None, *, progress: bool | None = None, **reading: Any
+) -> Compressed:
+    """Reduce rows to a few that have the same squared-loss cost at every θ. `a + b` merges; `fit(a)` fits.
+
+    Takes the data that `fit` takes, with `target`, `features` and `missing`.
+
+    >>> compress([1, 2], [2, 4]) + compress([3], [7])
+    Compressed(features=1, rows=3, weight=3.0)
+    """
+    with jax.enable_x64(True):
+        return merged(compressed_parts(Source(X, y, weights, **reading).open(), progress))

@@ -1,0 +1,83 @@
+"""Seeded data with a known θ."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradfit.core.options import check_count, check_number
+
+_BLOCK_VALUES = 2**21
+
+
+@dataclass(frozen=True)
+class Synthetic:
+    """Rows made on demand. Iterating gives (X, y) chunks of NumPy arrays, the same ones every time."""
+
+    rows: int
+    features: int
+    condition: float
+    noise: float
+    seed: int
+
+    @cached_property
+    def theta(self) -> np.ndarray:
+        theta = np.random.default_rng(self.seed).standard_normal(self.features + 1)
+        theta.flags.writeable = False
+        return theta
+
+    def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        return ((np.array(X), np.array(y)) for X, y in self.device_chunks())
+
+    def arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        """All of X and y, as float64 NumPy arrays."""
+        X, y, start = np.empty((self.rows, self.features)), np.empty(self.rows), 0
+        for X_block, y_block in self.device_chunks():
+            X[start : start + len(y_block)], y[start : start + len(y_block)] = X_block, y_block
+            start += len(y_block)
+        return X, y
+
+    def device_chunks(self) -> Iterator[tuple[jax.Array, jax.Array]]:
+        """The chunks where they are made: on JAX's default device, which is the GPU if there is one."""
+        size = max(_BLOCK_VALUES // (self.features + 1), 1)
+        spectrum = None if self.condition == 1 else np.geomspace(1, 1 / self.condition, self.features)
+        for index, start in enumerate(range(0, self.rows, size)):
+            with jax.enable_x64(True):
+                count = min(size, self.rows - start)
+                chunk = _block(count, self.seed, index, self.theta, spectrum, float(self.noise))
+            yield chunk
+
+
+def synthetic(
+    rows: int, features: int, *, condition: float = 1.0, noise: float = 1.0, seed: int = 0
+) -> Synthetic:
+    """y = θ₀ + Xθ₁…ₙ + noise·ε, with θ, ε and the rows of X drawn from normal distributions.
+
+    `condition` is the condition number of X's distribution; the Hessian's is its square. It comes from
+    correlation between the columns, so scaling them doesn't remove it.
+
+    >>> X, y = synthetic(1000, 3, noise=0.1).arrays()
+    >>> X.shape
+    (1000, 3)
+    """
+    check_count("rows", rows, 1, 10**15)
+    check_count("features", features, 1)
+    check_count("seed", seed, 0)
+    check_number("condition", condition, lambda value: value >= 1, "at least 1")
+    check_number("noise", noise, lambda value: value >= 0, "at least 0")
+    return Synthetic(int(rows), int(features), condition, noise, int(seed))
+
+
+@partial(jax.jit, static_argnums=0)
+def _block(
+    rows: int, seed: int, index: int, theta: jax.Array, spectrum: jax.Array | None, noise: float
+) -> tuple[jax.Array, jax.Array]:
+    X_key, noise_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), index))
+    X = jax.random.normal(X_key, (rows, len(theta) - 1), jnp.float64)
+    if spectrum is not None:
+        # The cosine transform is orthogonal, mixes every column with every other, and needs no n × n matrix.
+        X = jax.scipy.fft.idct(X * spectrum, norm="ortho", axis=1)
+    return X, theta[0] + X @ theta[1:] + noise * jax.random.normal(noise_key, (rows,), jnp.float64)
