@@ -1,0 +1,91 @@
+"""The model file: JSON with a format version and a checksum. docs/api.md describes it."""
+
+import hashlib
+import json
+import os
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from gradfit.core.history import History
+from gradfit.data.schema import Omissions, Schema
+from gradfit.files import replacing
+from gradfit.limits import MAX_SAVED_COLUMNS
+from gradfit.model.evidence import Quality, Saved, Uncertainty
+
+_FORMAT, _VERSION = "gradfit-model", 1
+
+
+def write(path: str | os.PathLike[str], state: dict[str, Any]) -> None:
+    quality, uncertainty, condition = state["evidence"]
+    if len(state["theta"]) - 1 > MAX_SAVED_COLUMNS:
+        uncertainty = uncertainty._replace(root=None)
+    fields = {name: value for name, value in state.items() if name != "evidence"}
+    fields.update(schema=state["schema"] and asdict(state["schema"]), omissions=asdict(state["omissions"]))
+    fields.update(history=state["history"] and state["history"]._asdict(), dtype=state["theta"].dtype.name)
+    fields.update(quality=quality._asdict(), uncertainty=uncertainty._asdict(), condition=condition)
+    model = _plain(fields)
+    with replacing(path) as file:
+        document = {"format": _FORMAT, "version": _VERSION, "model": model, "sha256": _checksum(model)}
+        file.write(json.dumps(document, allow_nan=False) + "\n")
+
+
+def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The fields of a `Model`."""
+    try:
+        with open(path, "rb") as file:
+            document = json.load(file)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged, or is not a gradfit model: {error}") from None
+    if not isinstance(document, dict) or document.get("format") != _FORMAT:
+        raise ValueError(f"{path} is not a gradfit model")
+    version = document.get("version")
+    if isinstance(version, int) and version > _VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, newer than this gradfit's {_VERSION}; upgrade gradfit"
+        )
+    if version != _VERSION or document.get("sha256") != _checksum(document.get("model")):
+        raise ValueError(f"{path} is damaged: its contents don't match its checksum or its format version")
+    return _fields(document["model"])
+
+
+def _fields(model: dict[str, Any]) -> dict[str, Any]:
+    def array(values: Any, dtype: Any = np.float64) -> Any:
+        return None if values is None else np.array(values, dtype)
+
+    dtype, history, spread = model["dtype"], model["history"], model["uncertainty"]
+    quality = Quality(array(model["quality"]["mean_square"]), array(model["quality"]["r_squared"]))
+    uncertainty = Uncertainty(
+        spread["caveat"],
+        spread["rank"],
+        float(spread["weight"]),
+        array(spread["scales"]),
+        array(spread["root"]),
+    )
+    return {
+        **{name: model[name] for name in ("steps", "status", "method", "rows", "has_intercept")},
+        "theta": array(model["theta"], dtype),
+        "cost": float(model["cost"]),
+        "error": float(model["error"]),
+        "history": history
+        and History(array(history["step"], np.int32), array(history["theta"]), array(history["cost"])),
+        "omissions": Omissions(**model["omissions"]),
+        "schema": Schema.from_dict(model["schema"]),
+        "evidence": Saved(quality, uncertainty, model["condition"] and float(model["condition"])),
+    }
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those become the strings that `float` reads back."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist() if np.isfinite(value).all() else _plain(value.tolist())
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, float) and not np.isfinite(value) else value
+
+
+def _checksum(model: Any) -> str:
+    return hashlib.sha256(json.dumps(model, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,189 @@
+"""The regression table: its numbers, and how it reads in a terminal, in a notebook and as JSON."""
+
+import html
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gradfit.text import aligned, number, printable
+
+if TYPE_CHECKING:
+    from gradfit.model.model import Model
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    """Arrays are shaped as the model's `theta`, scalars as its `intercept`. NaN marks what doesn't apply."""
+
+    model: "Model"
+    level: float
+    robust: bool
+    stderr: np.ndarray
+    t: np.ndarray
+    p: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+    r_squared: Any
+    adjusted_r_squared: Any
+    residual_sd: Any
+    f: Any
+    f_p: Any
+    freedom: tuple[int, int]  # of the slopes and of the residuals
+    notes: list[str]
+
+    def __repr__(self) -> str:
+        blocks = [
+            "\n".join([printable(title), "", aligned(table), "", *lines]).rstrip()
+            for title, table, lines in self._sections()
+        ]
+        return "\n\n".join(blocks) + "\n" + "\n".join(map(printable, self._footer()))
+
+    def _repr_html_(self) -> str:
+        def row(cells: list[str], tag: str) -> str:
+            return "<tr>" + "".join(f"<{tag}>{_escaped(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+        parts = []
+        for title, (header, *body), lines in self._sections():
+            rows = row(header, "th") + "".join(row(cells, "td") for cells in body)
+            parts.append(f"<table><caption>{_escaped(title)}</caption>{rows}</table>")
+            parts.extend(f"<div>{_escaped(line)}</div>" for line in lines)
+        parts.extend(f"<div>{_escaped(line)}</div>" for line in self._footer())
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values for JSON, with None for NaN. Several targets give a list for each number."""
+        model = self.model
+
+        def plain(values: Any) -> Any:
+            return np.where(np.isfinite(values), np.asarray(values, np.float64), np.array(None)).tolist()
+
+        def by_name(values: np.ndarray) -> dict[str, Any]:
+            return dict(zip(["intercept", *model.names], plain(values), strict=True))
+
+        scalars = ("r_squared", "adjusted_r_squared", "residual_sd", "f", "f_p")
+        return {
+            "target": model.targets[0] if model.theta.ndim == 1 else model.targets,
+            "intercept": plain(model.intercept),
+            "coef": dict(zip(model.names, plain(model.coef), strict=True)),
+            **{name: by_name(getattr(self, name)) for name in ("stderr", "t", "p", "lower", "upper")},
+            **{name: plain(getattr(self, name)) for name in scalars},
+            **{name: getattr(self, name) for name in ("level", "robust")},
+            **{
+                name: getattr(model, name)
+                for name in ("rows", "rows_dropped", "converged", "status", "method", "steps")
+            },
+            **{name: plain(getattr(model, name)) for name in ("cost", "error")},
+            "columns_dropped": dict(model.omissions.columns),
+            "notes": self.notes,
+        }
+
+    def _sections(self) -> list[tuple[str, list[list[str]], list[str]]]:
+        model, sections = self.model, []
+        tail = 50 * (1 - self.level)
+        header = [
+            "",
+            "estimate",
+            "robust error" if self.robust else "std. error",
+            "t",
+            "p",
+            f"{tail:g}%",
+            f"{100 - tail:g}%",
+        ]
+        for index, target in enumerate(model.targets):
+            columns = (model.theta, self.stderr, self.t, self.p, self.lower, self.upper)
+            values = np.stack(
+                [np.reshape(column, (len(model.theta), -1))[:, index] for column in columns], axis=1
+            )
+            table = [header] + [
+                [
+                    name,
+                    number(row[0], 7),
+                    number(row[1], 4),
+                    number(row[2], 4),
+                    _p(row[3]),
+                    number(row[4], 5),
+                    number(row[5], 5),
+                ]
+                for name, row in zip(["intercept", *model.names], values, strict=True)
+                if model.has_intercept or name != "intercept"
+            ]
+            scalars = (self.r_squared, self.adjusted_r_squared, self.residual_sd, self.f, self.f_p)
+            r_squared, adjusted, deviation, f, f_p = (np.ravel(scalar)[index] for scalar in scalars)
+            lines = [f"R² {number(r_squared, 6)}" + ("" if model.has_intercept else " (uncentred)")]
+            if np.isnan(deviation):
+                table = [cells[:2] for cells in table]
+            else:
+                lines[0] += f", adjusted {number(adjusted, 6)}"
+                lines.append(
+                    f"Residual deviation {number(deviation, 5)} on {self.freedom[1]:,} degrees of freedom"
+                )
+                lines.append(f"F({self.freedom[0]}, {self.freedom[1]}) = {number(f, 5)}, p {_p(f_p)}")
+            sections.append((f"{target}, fitted on {model.rows:,} rows", table, lines))
+        return sections
+
+    def _footer(self) -> list[str]:
+        model = self.model
+        ending = f"{model.status} after {model.steps:,} step{'s' * (model.steps != 1)}"
+        return [f"Method {model.method}: {ending}, estimated relative error {model.error:.0e}", *self.notes]
+
+
+def summarize(model: "Model", stderr: np.ndarray, robust_root: np.ndarray | None, level: float) -> Summary:
+    from scipy.special import fdtrc, stdtr
+
+    quality, uncertainty = model.evidence.quality, model.evidence.uncertainty
+    theta, notes = model.theta.reshape(stderr.shape), model.omissions.notes()
+    slopes, freedom = max(uncertainty.rank - model.has_intercept, 0), model.rows - uncertainty.rank
+    if uncertainty.scales is None:
+        notes.append(f"No standard errors or tests: {uncertainty.caveat}.")
+    elif np.isnan(uncertainty.scales).any():
+        names = ", ".join(np.array(["intercept", *model.names], object)[np.isnan(uncertainty.scales)])
+        notes.append(
+            f"No standard errors for {names}: collinear or constant columns leave them undetermined."
+        )
+    with np.errstate(all="ignore"):
+        usable = np.nan if uncertainty.caveat else float(freedom)
+        t, margin = theta / stderr, t_quantile(level, usable) * stderr
+        adjusted = 1 - (1 - quality.r_squared) * (model.rows - model.has_intercept) / usable
+        deviation = np.sqrt(quality.mean_square * uncertainty.weight / usable)
+        f = quality.r_squared / (1 - quality.r_squared) * usable / slopes
+        if robust_root is not None and slopes:
+            f = np.array([_wald(*pair, slopes) for pair in zip(theta.T, robust_root, strict=True)]) / slopes
+        tables = (stderr, t, 2 * stdtr(usable, -abs(t)), theta - margin, theta + margin)
+        scalars = (quality.r_squared, adjusted, deviation, f, fdtrc(slopes, usable, f))
+    shaped = [values[..., 0][()] if model.theta.ndim == 1 else values for values in (*tables, *scalars)]
+    names_in_order = (
+        "stderr",
+        "t",
+        "p",
+        "lower",
+        "upper",
+        "r_squared",
+        "adjusted_r_squared",
+        "residual_sd",
+        "f",
+        "f_p",
+    )
+    numbers = dict(zip(names_in_order, shaped, strict=True))
+    return Summary(model, level, robust_root is not None, freedom=(slopes, freedom), notes=notes, **numbers)
+
+
+def t_quantile(level: float, freedom: float) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, (1 + level) / 2))
+
+
+def _wald(theta: np.ndarray, root: np.ndarray, slopes: int) -> float:
+    """The slopes' squared distance from zero under the covariance `root @ root.T`."""
+    norms = np.linalg.norm(root[1:], axis=1).clip(min=np.finfo(float).tiny)
+    distance, _, rank, _ = np.linalg.lstsq(root[1:] / norms[:, None], theta[1:] / norms)
+    return float(distance @ distance) if rank >= slopes else np.nan
+
+
+def _p(value: float) -> str:
+    return "<1e-300" if value < 1e-300 else number(value, 3)
+
+
+def _escaped(text: str) -> str:
+    return html.escape(printable(text))
