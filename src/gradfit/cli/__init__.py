@@ -1,0 +1,63 @@
+"""The `gradfit` command. Each subcommand parses, calls the library and prints; JAX loads only once one runs."""
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from gradfit.cli import bench, demo, fit, predict, verify
+from gradfit.cli.cache import use_compilation_cache
+from gradfit.errors import DivergenceError
+from gradfit.text import printable
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {printable(message)} (see {self.prog} --help)\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exit status: 0 for success, 1 for a failed check or a fit that didn't converge, 2 for an error."""
+    parser = _Parser(prog="gradfit", description="Linear regression by gradient descent.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in (demo, fit, predict, verify, bench):
+        summary, _, examples = (module.__doc__ or "").partition("\n\n")
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2],
+            help=summary,
+            description=summary,
+            epilog=examples,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    parsed = parser.parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            status: int = parsed.run(parsed)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # the reader, such as `head`, has all it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (ValueError, OSError, MemoryError, DivergenceError) as error:
+        print(f"gradfit: error: {printable(str(error) or 'out of memory')}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def launch() -> NoReturn:
+    """The installed command, which unlike `main` may change the whole process."""
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    if "bench" not in sys.argv[1:2]:  # it reports compile times
+        use_compilation_cache()
+    sys.exit(main())
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"gradfit: warning: {printable(str(message))}", file=sys.stderr)

@@ -1,0 +1,41 @@
+"""Arguments that several commands share."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+TABLE_OPTIONS = ("target", "features", "weights", "missing")
+
+
+def add_table_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the table")
+    group.add_argument(
+        "--target", metavar="NAME", action="append", help="the column to predict; repeat for several"
+    )
+    group.add_argument(
+        "--features", metavar="NAME", nargs="+", help="the columns to use (default: all others)"
+    )
+    group.add_argument("--weights", metavar="NAME", help="a column of row weights")
+    group.add_argument("--missing", choices=["drop", "raise"], help="what an empty cell does (default: drop)")
+
+
+def given(arguments: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+    """The options that the user set; the library holds the defaults."""
+    return {name: getattr(arguments, name) for name in names if getattr(arguments, name) is not None}
+
+
+def count(text: str) -> int:
+    """A whole number, which may be written as 1e6."""
+    if not float(text).is_integer():
+        raise ValueError(text)
+    return int(float(text))
+
+
+def check_outputs(outputs: list[str | None], inputs: list[str]) -> None:
+    """Before the work, so that a slip costs neither the run nor an input file."""
+    for output in filter(None, outputs):
+        path = Path(output)
+        if path.is_dir() or not path.resolve().parent.is_dir():
+            raise ValueError(f"can't write to {output}: it is a folder, or its folder doesn't exist")
+        if path.exists() and any(Path(name).exists() and path.samefile(name) for name in inputs):
+            raise ValueError(f"writing to {output} would overwrite an input")

@@ -1,0 +1,94 @@
+"""Fit a table and print the regression.
+
+examples:
+  gradfit fit houses.csv --target price
+  gradfit fit sales-*.parquet --target sales --features tv radio --robust --save model.json
+  gradfit fit data.txt --method gd --learning-rate 0.01 --stop cost_change --tol 1e-5 --plot fit.png
+"""
+
+import argparse
+import json
+import sys
+
+import gradfit
+from gradfit.cli.arguments import TABLE_OPTIONS, add_table_arguments, check_outputs, count, given
+from gradfit.text import printable
+
+_OPTIONS = (
+    *TABLE_OPTIONS,
+    *("intercept", "l2", "loss", "method", "learning_rate", "momentum", "precondition", "batch_size"),
+    *("stop", "tol", "max_steps", "theta0", "seed", "device", "dtype", "progress", "distributed"),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "files", metavar="FILE", nargs="*", help="CSV, TSV, Parquet or .npy; several are one table"
+    )
+    add_table_arguments(parser)
+    add = parser.add_argument_group("the problem").add_argument
+    add("--no-intercept", dest="intercept", action="store_false", help="fit through the origin")
+    add("--l2", type=float, help="the penalty on the slopes")
+    add("--loss", choices=["squared", "huber"])
+    add = parser.add_argument_group("the descent").add_argument
+    add("--method", help="auto (default), gd, momentum, nesterov, cg, adam, lbfgs, sgd, normal or qr")
+    add("--learning-rate", type=float, metavar="RATE", help="default: from the curvature")
+    add("--momentum", type=float, help="default: from the curvature")
+    add("--precondition", choices=["none", "scale", "whiten"])
+    add("--batch-size", type=count, metavar="ROWS")
+    add("--stop", choices=["error", "cost_change"], help="what --tol bounds (default: the relative error)")
+    add("--tol", type=float, help="default: 1e-10; 0 runs exactly --max-steps steps")
+    add("--max-steps", type=count, metavar="STEPS")
+    add("--theta0", type=_start, metavar="START", help="'random', or numbers as in --theta0=-1,2")
+    add("--seed", type=count)
+    add("--device", help="cpu or gpu")
+    add("--dtype", choices=["float64", "float32"])
+    add = parser.add_argument_group("the output").add_argument
+    add("--robust", action="store_true", help="heteroskedasticity-robust standard errors")
+    add("--level", type=float, default=0.95, help="of the confidence intervals (default: 0.95)")
+    add("--json", action="store_true", help="print JSON instead of a table")
+    add("--plot", metavar="IMAGE", help="save a figure of the fit")
+    add("--save", metavar="MODEL", help="save the model for `gradfit predict`")
+    add("--progress", action=argparse.BooleanOptionalAction, help="default: on a terminal")
+    add = parser.add_argument_group(
+        "several processes, each with its own files; process 0 gives the output"
+    ).add_argument
+    add("--distributed", action="store_true", help="under Slurm this is all it takes")
+    add("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    add("--processes", type=count, metavar="COUNT")
+    add("--process-id", type=count, metavar="ID")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    is_first = _join(arguments)
+    if not (arguments.files or arguments.distributed):
+        raise ValueError("name a FILE to fit")
+    if is_first:
+        check_outputs([arguments.save, arguments.plot], arguments.files)
+    model = gradfit.fit(arguments.files or None, history=bool(arguments.plot), **given(arguments, _OPTIONS))
+    is_finished = model.status in ("converged", "cost_change") or arguments.tol == 0
+    if is_first:
+        summary = model.summary(arguments.robust, arguments.level)
+        if arguments.save:
+            model.save(arguments.save)
+        print(json.dumps(summary.to_dict(), indent=2) if arguments.json else summary)
+        for note in model.omissions.notes() if arguments.json else []:
+            print(f"gradfit: {printable(note)}", file=sys.stderr)
+        if arguments.plot:
+            gradfit.plot.overview(model, arguments.files or None).savefig(arguments.plot)
+    return 0 if is_finished else 1
+
+
+def _join(arguments: argparse.Namespace) -> bool:
+    """Whether this process gives the output."""
+    cluster = (arguments.coordinator, arguments.processes, arguments.process_id)
+    arguments.distributed |= cluster != (None, None, None)
+    if not arguments.distributed:
+        return True
+    from gradfit.data.hosts import connect
+
+    return connect(*cluster) == 0
+
+
+def _start(text: str) -> str | list[float]:
+    return text if text.isalpha() else [float(value) for value in text.split(",")]

@@ -1,0 +1,236 @@
+"""Automatic derivatives against hand-derived ones, finite differences, and the user's own."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradfit.core import by_hand
+from gradfit.core.cost import Array
+from gradfit.core.cost import cost as our_cost
+from gradfit.core.factor import column_norms
+from gradfit.core.options import Options, check_choice
+from gradfit.data.rows import EPS, Rows
+from gradfit.data.sources import Source
+from gradfit.limits import MAX_VERIFIED_COLUMNS
+from gradfit.text import aligned, number
+
+_POINTS = 5
+_STEP = 2.0**-17  # about the cube root of float64's precision
+
+
+class Check(NamedTuple):
+    """One comparison. Each array is (points, parameters)."""
+
+    name: str
+    values: np.ndarray
+    expected: np.ndarray
+    tolerance: np.ndarray
+
+    @property
+    def excess(self) -> np.ndarray:
+        """The difference over the tolerance: above 1 is a mismatch, as is anything not finite."""
+        with np.errstate(all="ignore"):
+            excess = abs(self.values - self.expected) / self.tolerance
+        return np.where(self.values == self.expected, 0, np.nan_to_num(excess, nan=np.inf))
+
+    @property
+    def ok(self) -> bool:
+        return bool((self.excess <= 1).all())
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    names: list[str]
+    points: np.ndarray
+    checks: list[Check]
+
+    @property
+    def ok(self) -> bool:
+        return all(check.ok for check in self.checks)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        blocks = []
+        for check in self.checks:
+            table = [["", "value", "expected", "difference", "tolerance", "point", ""]]
+            for column, (name, point) in enumerate(zip(self.names, check.excess.argmax(axis=0), strict=True)):
+                value, expected, tolerance, excess = (a[point, column] for a in (*check[1:], check.excess))
+                cells = [
+                    number(value, 9),
+                    number(expected, 9),
+                    f"{abs(value - expected):.1e}",
+                    f"{tolerance:.1e}",
+                ]
+                table.append([name, *cells, str(point), "ok" if excess <= 1 else "MISMATCH"])
+            blocks.append(f"{check.name}\n{aligned(table)}")
+        failed = [check.name for check in self.checks if not check.ok]
+        verdict = f"MISMATCH: {'; '.join(failed)}" if failed else "All checks agree"
+        return "\n\n".join(
+            [*blocks, f"{verdict} ({self.points.dtype}, the worst of {len(self.points)} points shown)."]
+        )
+
+
+def verify(
+    X: Any,
+    y: Any = None,
+    gradient: Callable[..., Array] | None = None,
+    *,
+    cost: Callable[..., Array] | None = None,
+    l2: float = 0.0,
+    points: Any = None,
+    dtype: Any = None,
+    seed: int = 0,
+    **reading: Any,
+) -> Report:
+    """Check derivatives at several points, with tolerances that follow the dtype and the scale of the data.
+
+    `gradient(theta, X, y)` is one to check, of gradfit's cost or of `cost(theta, X, y)`, a JAX function. It gets
+    NumPy arrays. `points` replaces the default θ = 0 and four seeded ones. The data is as for `fit`.
+
+    >>> verify([1, 2, 4], [3, 5, 8], gradient=lambda theta, x, y: 0 * theta).ok
+    False
+    """
+    Options(l2=l2, seed=seed)
+    with jax.enable_x64(True):
+        rows = Source(X, y, **reading).open(revisited=True)
+        assert isinstance(rows, Rows)
+        _check(rows, has_own_cost=cost is not None, l2=l2)
+        dtype = np.dtype(dtype or (np.float32 if rows.resolution > EPS else np.float64)).type
+        check_choice("dtype", dtype, (np.float64, np.float32))
+        matrix, target, weights = (v if v is None else np.asarray(v, dtype) for v in rows.block(0, len(rows)))
+        data = (matrix[:, 0] if rows.schema is None and np.ndim(X) == 1 else matrix, target[:, 0])
+        scales = _parameter_scales(matrix, target)
+        if points is None:
+            points = np.random.default_rng(seed).standard_normal((_POINTS, len(scales))) * scales
+            points[0] = 0
+        points = np.array(points, dtype, ndmin=2)
+        names = [
+            "intercept",
+            *(rows.schema.terms if rows.schema else (f"x{j + 1}" for j in range(rows.features))),
+        ]
+        if cost is not None and points.shape[1] != len(names):
+            names, scales = [f"theta[{j}]" for j in range(points.shape[1])], np.ones(points.shape[1])
+
+        extra = () if cost else (weights, dtype(l2))
+        automatic, differences, costs = _derivatives(cost or our_cost, points, scales, (*data, *extra))
+        rounding = (8 + math.sqrt(len(rows)) / 2) * np.finfo(dtype).eps  # of a sum over the rows
+        if cost is None:
+            sizes, checks = _by_hand(points, automatic, matrix, target, weights, l2, rounding)
+        else:  # the terms of an unknown cost are out of sight, so judge their size by its own
+            sizes, checks = abs(automatic).max(axis=0) + abs(costs).max() / scales + 0 * automatic, []
+        coarse, fine = differences
+        slack = 4 * abs(coarse - fine) + 1e3 * EPS * abs(costs)[:, None] / (_STEP * scales)
+        slack += (
+            rounding + (1e-5 if cost else 1e-9)
+        ) * sizes  # a kink within the step makes differences inexact
+        checks.append(Check("Finite differences against autodiff", fine, automatic, slack))
+        if gradient is not None:
+            theirs = np.stack([_call(gradient, theta, data) for theta in points])
+            checks.append(Check("Your gradient against autodiff", theirs, automatic, rounding * sizes))
+    return Report(names, points, checks)
+
+
+def _check(rows: Rows, has_own_cost: bool, l2: float) -> None:
+    if not rows.used or rows.y.shape[1] != 1:
+        raise ValueError("verify needs one target and at least one row")
+    if rows.features > MAX_VERIFIED_COLUMNS:
+        raise ValueError(f"verify takes at most {MAX_VERIFIED_COLUMNS:,} columns, not {rows.features:,}")
+    if has_own_cost and (l2 or rows.weights is not None):
+        raise ValueError("weights and l2 belong to gradfit's cost; put them inside your own")
+    rows.require_finite()
+
+
+def _parameter_scales(X: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Sizes at which each parameter moves the hypothesis by about as much as y."""
+    norms = column_norms(np.concatenate([y, np.ones_like(y), X], axis=1, dtype=np.float64))
+    norms[norms == 0] = norms[1]
+    return norms[0] / norms[1:]
+
+
+def _derivatives(
+    cost: Callable[..., Array], points: np.ndarray, scales: np.ndarray, data: Any
+) -> list[np.ndarray]:
+    try:
+        results = [np.asarray(part) for part in _compiled_derivatives(cost, points, scales, data)]
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError):
+        raise ValueError(
+            "cost must be a JAX function that can be traced: use jax.numpy in place of numpy"
+        ) from None
+    if not np.isfinite(results[2]).all():
+        raise ValueError("the cost is not finite at some of the points; pass others with points=")
+    return results
+
+
+@partial(jax.jit, static_argnums=0)
+def _compiled_derivatives(
+    cost: Callable[..., Array], points: Array, scales: Array, data: Any
+) -> tuple[Array, ...]:
+    """Gradients in the data's dtype; central differences at two step sizes, always in float64; the costs."""
+    with jax.default_matmul_precision("highest"):
+        costs, gradients = jax.vmap(jax.value_and_grad(lambda theta: cost(theta, *data)))(points)
+        precise = jax.tree.map(lambda values: values.astype(jnp.float64), data)
+
+        def difference(step: Array, theta: Array, index: Array) -> Array:
+            move = jnp.zeros(len(theta)).at[index].set(step * scales[index])
+            return (cost(theta + move, *precise) - cost(theta - move, *precise)) / (2 * move[index])
+
+        shape = (2, *points.shape)
+        halved, point, index = jnp.indices(shape).reshape(3, -1)
+        cases = (_STEP / (1 + halved), points[point], index)
+        return (
+            gradients,
+            jax.lax.map(lambda case: difference(*case), cases, batch_size=8).reshape(shape),
+            costs,
+        )
+
+
+@jax.jit
+def _automatic_hessian(theta: Array, *data: Any) -> Array:
+    return jax.hessian(our_cost)(theta, *data)
+
+
+def _by_hand(
+    points: np.ndarray,
+    automatic: np.ndarray,
+    X: Array,
+    y: Array,
+    weights: Array | None,
+    l2: float,
+    rounding: float,
+) -> tuple[np.ndarray, list[Check]]:
+    """Also the size of each gradient entry: the same sums, with nothing left to cancel."""
+    shares = np.ones_like(y) if weights is None else weights
+
+    def gradients(theta: Array, X: Array, y: Array) -> np.ndarray:
+        first, rest, _ = by_hand.gradient_sums(theta.T, X, y, weights)
+        return (np.vstack([first, rest + l2 * shares.sum() * theta.T[1:]]) / shares.sum()).T
+
+    sizes = gradients(abs(points), abs(X), -abs(y))
+    hessians = np.stack([_automatic_hessian(theta, X, y, weights, X.dtype.type(l2)) for theta in points])
+    exact, slack = by_hand.hessian(X, shares, l2), rounding * by_hand.hessian(abs(X), shares, l2)
+    every_entry = Check("", *np.broadcast_arrays(exact, hessians, slack))
+    worst = every_entry.excess.argmax(axis=2)[..., None]
+    return sizes, [
+        Check("Hand-derived gradient against autodiff", gradients(points, X, y), automatic, rounding * sizes),
+        Check(
+            "Hand-derived Hessian against autodiff, the worst entry of each row",
+            *(np.take_along_axis(entries, worst, axis=2)[..., 0] for entries in every_entry[1:]),
+        ),
+    ]
+
+
+def _call(gradient: Callable[..., Array], theta: np.ndarray, data: tuple[np.ndarray, ...]) -> np.ndarray:
+    result = np.asarray(gradient(theta.copy(), *(values.copy() for values in data)), np.float64)
+    if result.size != theta.size:
+        raise ValueError(
+            f"gradient must return {theta.size} values, one for each entry of theta, not {result.size}"
+        )
+    return result.ravel()
