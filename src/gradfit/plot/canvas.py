@@ -1,0 +1,85 @@
+"""The look that the figures share."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import cm, colors, figure, lines
+
+from gradfit.model import Model
+from gradfit.studies.sweep import Sweep
+from gradfit.text import printable
+
+# Okabe and Ito's, which colour-blind readers can tell apart.
+PALETTE = BLUE, RED, *_ = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
+Models = Model | Sequence[Model] | Mapping[Any, Model]
+
+
+class Figure(figure.Figure):
+    def __init__(self, width: float = 6.0, height: float = 3.8) -> None:
+        super().__init__((width, height), dpi=150, layout="constrained")
+
+    def _repr_png_(self) -> bytes:
+        """A notebook shows a plain Figure only once pyplot has been started."""
+        self.savefig(buffer := io.BytesIO(), format="png", dpi=100)
+        return buffer.getvalue()
+
+
+def plain(text: Any, value: Any) -> None:
+    """Set users' words so that no `$` starts mathematics, and no length squeezes the axes away."""
+    words = printable(str(value))
+    text.set(text=words if len(words) <= 44 else f"{words[:24]}…{words[-19:]}", parse_math=False, usetex=False)
+
+
+def finish(ax: Any, *labels: str, notes: Sequence[str]) -> Figure:
+    for axis, label in zip((ax.xaxis, ax.yaxis), labels, strict=False):
+        plain(axis.label, label)
+    note = printable("; ".join(filter(None, notes)))
+    ax.set_title(note, loc="right", fontsize="x-small", color="0.3", parse_math=False, usetex=False)
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax.figure.figure  # the root, for axes in a subfigure
+
+
+def legend(ax: Any, entries: Sequence[tuple[str, dict[str, Any]]], **place: Any) -> None:
+    """From labels and line styles. Beside the axes unless placed."""
+    place = place or {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "ncols": -(-len(entries) // 16)}
+    handles = [lines.Line2D([], [], **style) for _, style in entries]
+    made = ax.legend(handles, [" "] * len(handles), edgecolor="none", fontsize="small", **place)
+    for text, (label, _) in zip(made.get_texts(), entries, strict=True):
+        plain(text, label)
+
+
+def blew_up(model: Model) -> bool:
+    """Also true of a run that was on its way up when its steps ran out."""
+    rose = model.history is not None and model.cost > model.history.cost[0]
+    return model.status == "diverged" or (model.status == "max_steps" and rose)
+
+
+class Runs:
+    """One or more descents, each with a line style."""
+
+    def __init__(self, given: Models) -> None:
+        self.given = given = [given] if isinstance(given, Model) else given
+        self.models = list(given.values() if isinstance(given, Mapping) else given)
+        if not self.models or not all(isinstance(model, Model) for model in self.models):
+            raise ValueError("models must be a Model, or a sequence or a dictionary of one or more")
+        self.paths, self.is_many = [m.history for m in self.models if m.history], len(given) > len(PALETTE)
+        if len(self.paths) < len(given):
+            raise ValueError("this plot needs the path: pass history=True to fit, with a method that descends")
+        values = given.learning_rates if isinstance(given, Sweep) else np.arange(1, len(given) + 1)
+        is_log = isinstance(given, Sweep) and max(values) > 20 * min(values)
+        self.shades = cm.ScalarMappable((colors.LogNorm if is_log else colors.Normalize)(), "viridis")
+        shades = zip(self.models, self.shades.to_rgba(values) if self.is_many else PALETTE, strict=False)
+        self.styles = [{"color": color, "linestyle": "--" if blew_up(model) else "-"} for model, color in shades]
+
+    def explain(self, ax: Any, **place: Any) -> None:
+        """A legend for a few runs, and a colour bar for many."""
+        given, names = self.given, [f"{model.method} ({at + 1})" for at, model in enumerate(self.models)]
+        if self.is_many and not isinstance(given, Mapping):
+            bar = ax.figure.colorbar(self.shades, ax=ax, format="%g", pad=0.12 if place else 0.03)
+            bar.set_label("learning rate" if isinstance(given, Sweep) else "run")
+        elif len(given) > 1 or not isinstance(given, list):
+            names = [f"rate {rate:.4g}" for rate in given.learning_rates] if isinstance(given, Sweep) else names
+            labels = zip(given if isinstance(given, Mapping) else names, self.models, self.styles, strict=True)
+            legend(ax, [(f"{name}: {model.status}", style) for name, model, style in labels], **place)

@@ -1,0 +1,69 @@
+"""Cost against steps, and time against size."""
+
+from collections.abc import Sequence
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+
+from gradfit.plot.canvas import PALETTE, Figure, Models, Runs, blew_up, finish, legend
+from gradfit.studies.compare import Comparison
+from gradfit.studies.sweep import Sweep
+
+
+def convergence(models: Models, *, minimum: float = 0.0, ax: Any = None) -> Figure:
+    """The cost by step, dashed where it blew up. Given the least possible cost, what remains above `minimum`."""
+    runs, ax, in_view = Runs(models), ax or Figure(6.6).subplots(), []
+    for model, (_, _, cost) in zip(runs.models, runs.paths, strict=True):
+        in_view.append(cost[cost <= cost[0] + 30 * abs(cost[0])] if blew_up(model) else cost)
+    values, last = np.concatenate(in_view, dtype=float) - minimum, max(model.steps for model in runs.models)
+    low, high = values[values > 0].min(initial=np.inf), values.max()
+    is_log = (minimum or values.min() >= 0) and high > 10 * low
+    for (steps, _, cost), style in zip(runs.paths, runs.styles, strict=True):
+        cost = np.clip(cost.astype(float) - minimum, low if is_log else -np.inf, 1e30 * abs(high))  # or axes overflow
+        ax.plot(steps, cost, **style, **{"lw": 0.8} if runs.is_many else {"marker": "o", "ms": 4, "markevery": [-1]})
+    ax.set_yscale("log" if is_log else "linear")
+    ax.ignore_existing_data_limits = True
+    ax.update_datalim([(0, low if is_log else values.min()), (max(last, 1), high)])
+    ax.locator_params("x", integer=True)
+    if last > 30:
+        ax.set_xscale("symlog", linthresh=1, linscale=0.4)
+        ax.xaxis.set_major_formatter("{x:,.0f}")
+    ax.autoscale_view()
+    runs.explain(ax)
+    notes = [f"stopped at step {last:,}: {model.status}"] * (len(runs.models) == 1)
+    if isinstance(models, Sweep):
+        notes = [f"stable below rate {models.stable_rate:.4g}"] * bool(np.isfinite(models.stable_rate))
+        notes.append(f"{sum(map(blew_up, models))} of {len(models)} blew up (dashed)")
+    return finish(ax, "step", "cost above the minimum" if minimum else "cost", notes=notes)
+
+
+def sweep(result: Sweep, *, minimum: float = 0.0, ax: Any = None) -> Figure:
+    """The cost by step for each learning rate."""
+    return convergence(result, minimum=minimum, ax=ax)
+
+
+def scaling(comparisons: Sequence[Comparison], *, ax: Any = None) -> Figure:
+    """Seconds against rows, features or their product, whichever varies, for each method of `compare`."""
+    if not comparisons or not all(isinstance(each, Comparison) for each in comparisons):
+        raise ValueError("comparisons must be a list of one or more results of gradfit.compare")
+    ax, entries = ax or Figure(6.6).subplots(), []
+    varying = [name for name in ("rows", "features") if len({getattr(c, name) for c in comparisons}) > 1] or ["rows"]
+    # On a grid of sizes, one line through them all would zigzag, so each width has its own.
+    is_grid = len(varying) == 2 and len({c.features for c in comparisons}) < len(comparisons)
+    dashes = dict(zip(sorted({c.features * is_grid for c in comparisons}), cycle(["-", "--", ":", "-."])))
+    runs = [(c.features * is_grid, np.prod([getattr(c, name) for name in varying]), t) for c in comparisons for t in c]
+    for method, color, marker in zip({t.method: 0 for *_, t in runs}, cycle(PALETTE), cycle("os^DvP<>")):
+        own = sorted((size, width, t.seconds, t.status) for width, size, t in runs if t.method == method)
+        sizes, widths, seconds, status = map(np.array, zip(*own, strict=True))
+        for width, dash in dashes.items():
+            ax.plot(sizes[widths == width], seconds[widths == width], marker + dash, color=color, markersize=5)
+        short = status != "converged"
+        ax.plot(sizes[short], seconds[short], marker, color=color, markerfacecolor="white", markersize=7, zorder=3)
+        diverged = f" (diverged in {sum(status == 'diverged')} of {len(own)})" * ("diverged" in status)
+        entries.append((f"{method}{diverged}", {"color": color, "marker": marker}))
+    entries += [(f"features: {width:,}", {"color": "0.4", "ls": dash}) for width, dash in dashes.items() if width]
+    ax.set(xscale="log", yscale="log")
+    legend(ax, entries)
+    is_short = any(t.status not in ("converged", "diverged") for *_, t in runs)
+    return finish(ax, " × ".join(varying), "seconds", notes=["hollow: did not converge"] * is_short)
