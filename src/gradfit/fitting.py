@@ -111,9 +111,7 @@ class Job:
 def opened(X: Any, y: Any, given: dict[str, Any]) -> Iterator[Job]:
     """Inside, JAX works in 64 bits on the data's device. Both settings are local to this thread."""
     if not _KNOWN.issuperset(given):
-        raise TypeError(
-            f"unknown option {min(given.keys() - _KNOWN)!r}; the options are {', '.join(sorted(_KNOWN))}"
-        )
+        raise TypeError(f"unknown option {min(given.keys() - _KNOWN)!r}; the options are {', '.join(sorted(_KNOWN))}")
     if any(isinstance(value, jax.core.Tracer) for value in (X, y, *given.values())):
         raise ValueError("fit can't run under jit, vmap or grad; gradfit.descend can")
     with jax.enable_x64(True):
@@ -127,10 +125,8 @@ def _job(X: Any, y: Any, given: dict[str, Any]) -> Job:
     dtype = np.dtype(given.get("dtype") or np.float64)
     check_choice("dtype", dtype.type, (np.float64, np.float32))
     if given.get("distributed") and options.needs_rows:
-        raise ValueError(
-            "a distributed fit exchanges compressed data, so it takes no other loss and no mini-batches"
-        )
-    source = Source(X, y, *map(given.get, _READING), device=find_device(given.get("device")))
+        raise ValueError("a distributed fit exchanges compressed data, so it takes no other loss and no mini-batches")
+    source = Source(X, y, **{name: given.get(name) for name in _READING}, device=find_device(given.get("device")))
     return Job(source.open(revisited=options.needs_rows), options, dtype.type, given.get("progress"))
 
 
@@ -160,14 +156,10 @@ def warn_of_rank(solution: Solution, model: Model) -> None:
     columns = np.flatnonzero(found.undetermined[1:])
     if len(columns):
         names = model.names
-        listed = ", ".join(
-            f"X[:, {c}] ({names[c]})" if model.schema is None else repr(names[c]) for c in columns[:20]
-        )
+        listed = ", ".join(f"X[:, {c}] ({names[c]})" if model.schema is None else repr(names[c]) for c in columns[:20])
         listed += f" and {len(columns) - 20:,} more" * (len(columns) > 20)
         cause = "more than the rows can determine" if model.rows <= len(names) else "constant or collinear"
-        remedy = (
-            "the slopes of least norm were returned" if model.converged else "their slopes are not unique"
-        )
+        remedy = "the slopes of least norm were returned" if model.converged else "their slopes are not unique"
         warnings.warn(f"these columns are {cause}, so {remedy}: {listed}", RankWarning, stacklevel=3)
 
 

@@ -40,9 +40,7 @@ def test_real_tables_need_no_option_but_the_target(reference, name):
     expected = json.loads((reference / "tables/expected.json").read_text())[name]
     got = read(reference / "tables" / name, target=expected["target"])
     theta = np.linalg.lstsq(np.c_[np.ones(len(got.X)), got.X], got.y[:, 0])[0]
-    assert dict(zip(["intercept", *got.schema.terms], theta, strict=True)) == pytest.approx(
-        expected["coef"], rel=1e-8
-    )
+    assert dict(zip(["intercept", *got.schema.terms], theta, strict=True)) == pytest.approx(expected["coef"], rel=1e-8)
     assert (len(got.X), len(got.X) + got.omissions.rows) == (expected["rows_used"], expected["rows"])
     assert [name for name in got.omissions.columns if name != "Unnamed: 0"] == expected["dropped_columns"]
 
@@ -104,9 +102,7 @@ def test_an_npy_file_is_a_table_without_a_header(tmp_path):
     np.save(path := tmp_path / "t.npy", np.arange(12).reshape(4, 3))
     got = read(path)
     assert (got.schema.terms, got.y[:, 0].tolist()) == (["x1", "x2"], [2, 5, 8, 11])
-    assert (
-        next(read_features(path, got.schema)).tolist() == got.X.tolist() == [[0, 1], [3, 4], [6, 7], [9, 10]]
-    )
+    assert next(read_features(path, got.schema)).tolist() == got.X.tolist() == [[0, 1], [3, 4], [6, 7], [9, 10]]
 
 
 def test_y_and_weights_follow_the_rows_that_stay():

@@ -11,9 +11,7 @@ from gradfit.data.tables import Table, read_features, text
 
 pytest.importorskip("polars")
 
-ROWS = [
-    [f"{i * 1.25 - 3}", ["NA", "EU", "US"][i % 3], f"{i * i % 17}", f"{1000.5 + i * i}"] for i in range(40)
-]
+ROWS = [[f"{i * 1.25 - 3}", ["NA", "EU", "US"][i % 3], f"{i * i % 17}", f"{1000.5 + i * i}"] for i in range(40)]
 HEADER = ["size", "region", "age", "price"]
 X = np.array([[float(a), b == "NA", b == "US", float(c)] for a, b, c, _ in ROWS])
 Y = np.array([[float(row[3])] for row in ROWS])
@@ -133,9 +131,7 @@ FAULTS = {
     "line 38, column 'age': 'x'": changed(35, 2, "x").replace(",EU,", ',"E\nU",', 1),
     "line 2, column 'size': 'm2'": table(rows=[["m2", "", "years", "EUR"], *ROWS]),
     "line 2, column 'age': '0 kg' is not a plain": table(rows=[[a, b, c + " kg", d] for a, b, c, d in ROWS]),
-    "line 2, column 'size': '1,000.5' .* thousands": table(
-        rows=[[f'"1,{d[1:]}"', b, c, d] for _, b, c, d in ROWS]
-    ),
+    "line 2, column 'size': '1,000.5' .* thousands": table(rows=[[f'"1,{d[1:]}"', b, c, d] for _, b, c, d in ROWS]),
     "line 2, column 'size': '1.234' .* thousands": table(";").replace(".", ",").replace("-3,0", "1.234"),
     "line 42: 'Source: a survey' doesn't have the table's 4 cells": CLEAN + "Source: a survey\n",
     "'Total', is a row of totals": CLEAN + ",Total,300,50000\n",

@@ -18,9 +18,7 @@ from gradfit.cli.arguments import check_outputs, count, given
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--rows", type=count, nargs="+", default=[10_000, 100_000, 1_000_000], metavar="M")
-    add(
-        "--features", type=count, nargs="+", default=[10], metavar="N", help="each is run with each row count"
-    )
+    add("--features", type=count, nargs="+", default=[10], metavar="N", help="each is run with each row count")
     add("--condition", type=float, help="the condition number of X (default: 1)")
     add("--noise", type=float, help="default: 1")
     add("--seed", type=count)
@@ -38,9 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     comparisons = []
     for features, rows in itertools.product(arguments.features, arguments.rows):
         data = gradfit.synthetic(rows, features, **given(arguments, ("condition", "noise", "seed")))
-        comparisons.append(
-            gradfit.compare(*data.arrays(), **given(arguments, ("methods", "tol", "repeats", "device")))
-        )
+        comparisons.append(gradfit.compare(*data.arrays(), **given(arguments, ("methods", "tol", "repeats", "device"))))
         if not arguments.json:
             print(comparisons[-1], end="\n\n", flush=True)
     if arguments.json:

@@ -14,9 +14,7 @@ from gradfit.text import aligned
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--plot", metavar="IMAGE", default="gradfit-demo.png", help="default: gradfit-demo.png"
-    )
+    parser.add_argument("--plot", metavar="IMAGE", default="gradfit-demo.png", help="default: gradfit-demo.png")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -22,9 +22,7 @@ _OPTIONS = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "files", metavar="FILE", nargs="*", help="CSV, TSV, Parquet or .npy; several are one table"
-    )
+    parser.add_argument("files", metavar="FILE", nargs="*", help="CSV, TSV, Parquet or .npy; several are one table")
     add_table_arguments(parser)
     add = parser.add_argument_group("the problem").add_argument
     add("--no-intercept", dest="intercept", action="store_false", help="fit through the origin")
@@ -75,7 +73,8 @@ def run(arguments: argparse.Namespace) -> int:
         for note in model.omissions.notes() if arguments.json else []:
             print(f"gradfit: {printable(note)}", file=sys.stderr)
         if arguments.plot:
-            gradfit.plot.overview(model, arguments.files or None).savefig(arguments.plot)
+            files = None if arguments.distributed else arguments.files  # this process has only some of the rows
+            gradfit.plot.overview(model, files, **given(arguments, ("weights", "l2", "loss"))).savefig(arguments.plot)
     return 0 if is_finished else 1
 
 

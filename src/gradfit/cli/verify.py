@@ -18,12 +18,8 @@ from gradfit.cli.arguments import TABLE_OPTIONS, add_table_arguments, count, giv
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", metavar="FILE", nargs="*", help="default: the ten-point example")
-    parser.add_argument(
-        "--gradient", metavar="SCRIPT:NAME", help="your function of (theta, X, y), to check too"
-    )
-    parser.add_argument(
-        "--cost", metavar="SCRIPT:NAME", help="your JAX function of (theta, X, y), in place of ours"
-    )
+    parser.add_argument("--gradient", metavar="SCRIPT:NAME", help="your function of (theta, X, y), to check too")
+    parser.add_argument("--cost", metavar="SCRIPT:NAME", help="your JAX function of (theta, X, y), in place of ours")
     parser.add_argument("--l2", type=float, help="the penalty on the slopes")
     parser.add_argument("--dtype", choices=["float64", "float32"])
     parser.add_argument("--seed", type=count, help="for the points at which to check")
@@ -31,12 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    data = (arguments.files, None) if arguments.files else (example.X, example.Y)
-    functions = {name: _function(place) for name, place in given(arguments, ("gradient", "cost")).items()}
+    X, y = (arguments.files, None) if arguments.files else (example.X, example.Y)
+    functions: dict[str, Any] = {
+        name: _function(place) for name, place in given(arguments, ("gradient", "cost")).items()
+    }
     try:
-        report = gradfit.verify(
-            *data, **functions, **given(arguments, (*TABLE_OPTIONS, "l2", "dtype", "seed"))
-        )
+        report = gradfit.verify(X, y, **functions, **given(arguments, (*TABLE_OPTIONS, "l2", "dtype", "seed")))
     except Exception as error:
         if isinstance(error, ValueError) or not functions:
             raise

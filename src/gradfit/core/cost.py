@@ -103,9 +103,7 @@ def check_shapes(X: Any, y: Array, weights: Array | None) -> None:
         hint = "; X may need transposing" if X.shape[1] == y.shape[0] else ""
         raise ValueError(f"X has {rows:,} rows but y has {y.shape[0]:,}{hint}")
     if weights is not None and weights.shape != (rows, 1):
-        raise ValueError(
-            f"weights must hold one value for each of the {rows:,} rows, but holds {weights.size:,}"
-        )
+        raise ValueError(f"weights must hold one value for each of the {rows:,} rows, but holds {weights.size:,}")
 
 
 def as_columns(values: Array) -> Array:

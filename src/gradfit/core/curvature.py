@@ -29,9 +29,7 @@ def measure(recipe: Recipe, problem: Problem, geometry: Geometry) -> Curvature:
     return Curvature(lowest, highest)
 
 
-def for_batches(
-    curvature: Curvature, problem: Problem, coordinates: Coordinates, batch_size: int
-) -> Curvature:
+def for_batches(curvature: Curvature, problem: Problem, coordinates: Coordinates, batch_size: int) -> Curvature:
     """A curvature whose rates are safe for every batch, and small enough to average out their noise."""
     centred = problem.X - coordinates.shift
     rows = centred * coordinates.basis if coordinates.basis.ndim == 1 else centred @ coordinates.basis
@@ -71,12 +69,8 @@ def _by_eigenvalues(problem: Problem, geometry: Geometry, coordinates: Coordinat
     return eigenvalues.min(where=is_curved, initial=highest), highest
 
 
-def _by_power_iteration(
-    problem: Problem, geometry: Geometry, coordinates: Coordinates
-) -> tuple[Array, Array]:
-    phi = jax.random.normal(
-        jax.random.key(0), (len(geometry.mean) + 1, problem.y.shape[1]), geometry.mean.dtype
-    )
+def _by_power_iteration(problem: Problem, geometry: Geometry, coordinates: Coordinates) -> tuple[Array, Array]:
+    phi = jax.random.normal(jax.random.key(0), (len(geometry.mean) + 1, problem.y.shape[1]), geometry.mean.dtype)
     product = hessian_product(problem, squared, phi)
 
     def step(_: int, phi: Array) -> Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from gradfit.core import curvature, status
 from gradfit.core.cost import Array, Loss, Problem, as_floats, as_problem, costs, squared
 from gradfit.core.factor import (
+    GRAM_ROUNDING,
     column_norms,
     compressed_problem,
     factor_of_covariance,
@@ -43,7 +44,7 @@ def descend(X: Array, y: Array, *, weights: Array | None = None, **options: Any)
     if isinstance(chosen.theta0, list | tuple):
         chosen = Options(**{**options, "theta0": as_floats(chosen.theta0)})
     recipe = chosen.recipe(len(problem.y), shape[0] * shape[1])
-    settings = chosen.settings(shape, dtype, chosen.default_steps())
+    settings = chosen.settings(shape, dtype, chosen.default_steps(len(problem.y)))
     return _descend(recipe, bool(chosen.intercept), problem, settings)
 
 
@@ -52,13 +53,18 @@ def _descend(recipe: Recipe, intercept: bool, problem: Problem, settings: Settin
     with jax.default_matmul_precision("highest"):
         rows, settings = jax.lax.stop_gradient((problem, settings))
         features = rows.X.shape[1]
-        mean, factor = _compress(rows)
-        geometry, is_unique, rounding = _geometry(mean, factor, rows, intercept)
-        if recipe.loss is squared and not recipe.batch_size:
+        mean, factor, rounding = _compress(rows)
+        geometry, is_unique, amplification = _geometry(mean, factor, rows, intercept)
+        if is_compressed := recipe.loss is squared and not recipe.batch_size:
             rows = compressed_problem(mean, factor, features, rows.l2, intercept)
         run = Loop(recipe, Task(rows, geometry, settings)).run()
 
-        theta, error = run.theta, jnp.maximum(run.error, rounding)
+        theta, error = run.theta, run.error
+        if is_compressed:
+            residual = (2 * costs(theta, rows)) ** 0.5
+            error = jnp.maximum(
+                error, geometry.rounding_error(theta, residual, len(problem.y), amplification, rounding)
+            )
         least_norm = geometry.whitened.theta(geometry.phi(theta, geometry.whitened))
         theta = jnp.where(run.converged & ~is_unique, least_norm, theta)
         code = jnp.where(run.converged & ~(error < settings.tol), status.STALLED, run.status.code)
@@ -75,39 +81,32 @@ def _descend(recipe: Recipe, intercept: bool, problem: Problem, settings: Settin
     return result._replace(theta=theta[:, 0], history=path)
 
 
-def _compress(problem: Problem) -> tuple[Array, Array]:
-    """The means and the factor: by Cholesky where that keeps enough digits, and by QR where it doesn't."""
+def _compress(problem: Problem) -> tuple[Array, Array, Array]:
+    """The means, the factor and its rounding: by Cholesky where that keeps enough digits, and otherwise by QR."""
     features, weights = problem.X.shape[1], problem.weights
     heaviest = 0 if weights is None else weights.argmax()
-
-    def centred_rows() -> tuple[Array, Array]:
-        rows = jnp.concatenate([problem.X, problem.y], axis=1)
-        shares = (jnp.ones_like(problem.y[:, :1]) if weights is None else weights) / problem.total
-        offset = shares[:, 0] @ (
-            rows - rows[heaviest]
-        )  # measured from a row, so a constant column is exactly 0
-        return rows[heaviest] + offset, (rows - rows[heaviest] - offset) * jnp.sqrt(shares)
-
-    mean, rows = centred_rows()
+    rows = jnp.concatenate([problem.X, problem.y], axis=1)
+    shares = (jnp.ones_like(problem.y[:, :1]) if weights is None else weights) / problem.total
+    offset = shares[:, 0] @ (rows - rows[heaviest])  # measured from a row, so a constant column is exactly 0
+    mean, rows = rows[heaviest] + offset, (rows - rows[heaviest] - offset) * jnp.sqrt(shares)
     covariance = rows.T @ rows
     factor, inverse = factor_of_covariance(covariance, features)
     limits, variance = jnp.finfo(rows.dtype), covariance.diagonal()
-    loss = limits.eps * (variance[:features, None] * inverse**2).sum()
-    is_sound = (loss < default_tol(rows.dtype) / 30) & (variance > limits.tiny / limits.eps).all()
+    rounding = GRAM_ROUNDING * limits.eps
+    loss = rounding * (variance[:features, None] * inverse**2).sum()
+    is_sound = (loss < default_tol(rows.dtype) / 5) & (variance > limits.tiny / limits.eps).all()
 
     def by_qr(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        exact = factor_of_rows(
-            jnp.where(carry[1], 0, rows), features
-        )  # uses the carry, or XLA would hoist it
+        exact = factor_of_rows(jnp.where(carry[1], 0, rows), features)  # uses the carry, or XLA would hoist it
         return jnp.pad(exact, ((0, features + 1 - len(exact)), (0, 0))), jnp.array(True)
 
     # Under vmap a cond runs both branches, where a while_loop runs only if some problem needs it.
     is_sound &= jnp.isfinite(factor).all()
-    return mean, jax.lax.while_loop(lambda carry: ~carry[1], by_qr, (factor, is_sound))[0]
+    return mean, jax.lax.while_loop(lambda carry: ~carry[1], by_qr, (factor, is_sound))[0], is_sound * rounding
 
 
 def _geometry(mean: Array, factor: Array, problem: Problem, intercept: bool) -> tuple[Geometry, Array, Array]:
-    """Also whether the optimum is unique, and the error that rounding in the factor may cause.
+    """Also whether the optimum is unique, and the largest eigenvalue of the scaled H⁺.
 
     Shapes must be static here, so flat directions are masked in an SVD where `fit` pivots them out.
     """
@@ -124,13 +123,11 @@ def _geometry(mean: Array, factor: Array, problem: Problem, intercept: bool) -> 
     flat = jnp.where(~is_curved & (abs(directions.T) > eps**0.75), directions.T, 0) / scale[:, None]
     flat = flat * reciprocal(column_norms(flat))
     whitener -= flat @ jnp.linalg.solve(flat.T @ flat + jnp.diag(is_curved), flat.T @ whitener)  # least norm
-    rounding = eps * reciprocal(singular * is_curved).max()
-    return Geometry(centre, spread, root, whitener, y_scale), is_curved.all(), rounding
+    amplification = reciprocal(singular * is_curved).max() ** 2
+    return Geometry(centre, spread, root, whitener, y_scale), is_curved.all(), amplification
 
 
-def _with_implicit_derivative(
-    theta: Array, problem: Problem, loss: Loss, geometry: Geometry, valid: Array
-) -> Array:
+def _with_implicit_derivative(theta: Array, problem: Problem, loss: Loss, geometry: Geometry, valid: Array) -> Array:
     """θ unchanged, but differentiable: ∇J(θ) stays 0 as the data move, so H·dθ = −d(∇J)."""
     moves = jnp.ones_like(theta).at[0].set(jax.lax.stop_gradient(problem.ones))  # a missing intercept doesn't
 

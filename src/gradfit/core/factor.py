@@ -7,6 +7,8 @@ target with another, which no cost needs. With the means as one more row, it has
 from gradfit.core.cost import Array, Problem
 from gradfit.core.preconditioning import reciprocal
 
+GRAM_ROUNDING = 16  # the relative error in a covariance summed by matrix products, in units of eps
+
 
 def compressed_problem(mean: Array, factor: Array, features: int, l2: Array, intercept: bool) -> Problem:
     xp = factor.__array_namespace__()

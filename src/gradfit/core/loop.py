@@ -69,50 +69,59 @@ class Loop:
     def __init__(self, recipe: Recipe, task: Task) -> None:
         problem, geometry, self.settings = task
         self.recipe = recipe
-        self.coordinates = geometry.coordinates(recipe.precondition)
-        # The squared loss lets each target be measured in its own unit. A power of two changes no digit.
+        # The squared loss lets each target be measured in its own unit.
         self.unit = jnp.ones_like(geometry.y_scale)
         if recipe.loss is squared and recipe.precondition != "none":
-            self.unit = jnp.ldexp(self.unit, jnp.frexp(geometry.y_scale)[1])
-        self.problem = problem._replace(y=problem.y / self.unit)
-        self.geometry = geometry._replace(y_scale=geometry.y_scale / self.unit)
+            self.unit = geometry.unit
+        problem, geometry = (
+            problem._replace(y=problem.y / self.unit),
+            geometry._replace(y_scale=geometry.y_scale / self.unit),
+        )
+        # Rows that are at hand are centred outright, so that no offset has to cancel in the gradient.
+        self.user_geometry, self.uncentred = geometry, geometry.coordinates("none")
+        if recipe.precondition != "none" and geometry.root is not None and isinstance(problem.X, jax.Array):
+            self.uncentred = self.uncentred._replace(shift=geometry.mean)
+            problem = problem._replace(X=problem.X - problem.ones * geometry.mean)
+            geometry = geometry._replace(mean=jnp.zeros_like(geometry.mean))
+        self.problem, self.geometry, self.coordinates = problem, geometry, geometry.coordinates(recipe.precondition)
         given_rate = self.settings.learning_rate is not None or recipe.schedule is not None
         self.chooses_rate = isinstance(recipe.method, str) and not given_rate
 
     def start(self) -> State:
-        phi = self.geometry.phi(self._theta0() / self.unit, self.coordinates)
+        """The state at step -1. The loop's first turn only looks at the start, so that is compiled just once."""
+        phi = self.geometry.phi(self.geometry.phi(self._theta0() / self.unit, self.uncentred), self.coordinates)
         bend = curvature.measure(self.recipe, self.problem, self.geometry)
         stable_rate = optimizers.stable_rate(self.recipe.method, self.settings.momentum, bend)
         if self.recipe.batch_size and self.chooses_rate:
             bend = curvature.for_batches(bend, self.problem, self.coordinates, self.recipe.batch_size)
-        optimizer = optimizers.build(self.recipe, self.settings, bend).init(phi)
-        values, gradient = self._evaluate(phi, self.problem)
         zero, infinity = jnp.int32(0), jnp.full((), jnp.inf, phi.dtype)
-        watch = Watch(values.sum(), infinity, infinity, zero, zero)
         points = self.recipe.history_points
-        path = history.empty(points, self.coordinates.theta(phi)) if points else None
-        state = State(phi, values, gradient, optimizer, bend, stable_rate, zero, zero, infinity, watch, path)
-        return self._judge(state, previous_costs=values + infinity)
-
-    def advance(self, state: State, until: Array) -> State:
-        """Step until the run ends or reaches step `until`. The host runs stretches, so that Ctrl-C works."""
-        return jax.lax.while_loop(
-            lambda s: (s.status == status.RUNNING) & (s.step < until), self._step, state
+        return State(
+            phi=phi,
+            costs=jnp.full_like(phi[0], jnp.inf),
+            gradient=jnp.zeros_like(phi),
+            optimizer=optimizers.build(self.recipe, self.settings, bend).init(phi),
+            curvature=bend,
+            stable_rate=stable_rate,
+            step=zero - 1,
+            status=zero + status.RUNNING,
+            error=infinity,
+            watch=Watch(infinity, infinity, infinity, zero, zero),
+            history=history.empty(points, self.coordinates.theta(phi)) if points else None,
         )
 
-    def result(self, state: State) -> Descent:
-        theta, cost = self._in_user_units(state)
-        return Descent(theta, cost, state.step, Status(state.status), state.error, state.history)
+    def advance(self, state: State, until: Array) -> tuple[State, Array, Array]:
+        """Step until the run ends or reaches step `until`. Also returns theta and the cost there."""
+        state = jax.lax.while_loop(lambda s: (s.status == status.RUNNING) & (s.step < until), self._step, state)
+        return state, *self._in_user_units(state)
 
     def run(self) -> Descent:
-        return self.result(self.advance(self.start(), self.settings.max_steps))
+        return outcome(*self.advance(self.start(), self.settings.max_steps))
 
     def _theta0(self) -> Array:
         theta = jnp.zeros((len(self.geometry.mean) + 1, len(self.unit)), self.unit.dtype)
         if self.settings.start_seed is not None:
-            theta = jax.random.uniform(
-                jax.random.key(self.settings.start_seed), theta.shape, theta.dtype, 0, 100
-            )
+            theta = jax.random.uniform(jax.random.key(self.settings.start_seed), theta.shape, theta.dtype, 0, 100)
         elif self.settings.theta0 is not None:
             theta = self.settings.theta0
         return jnp.concatenate([theta[:1] * jnp.max(self.problem.ones), theta[1:]])
@@ -126,17 +135,16 @@ class Loop:
         return values, gradient
 
     def _step(self, state: State) -> State:
-        if self.recipe.batch_size:
-            phi, optimizer = self._epoch(state, self.recipe.batch_size)
-        else:
-            phi, optimizer = self._update(state, self.problem)
+        def move() -> tuple[Array, Any]:
+            size = self.recipe.batch_size
+            return self._epoch(state, size) if size else self._update(state, self.problem)
+
+        phi, optimizer = jax.lax.cond(state.step >= 0, move, lambda: (state.phi, state.optimizer))
         if isinstance(optimizer, ConjugateState):
             values, gradient = state.costs + optimizer.cost_change, optimizer.gradient
         else:
             values, gradient = self._evaluate(phi, self.problem)
-        moved = state._replace(
-            phi=phi, costs=values, gradient=gradient, optimizer=optimizer, step=state.step + 1
-        )
+        moved = state._replace(phi=phi, costs=values, gradient=gradient, optimizer=optimizer, step=state.step + 1)
         return self._judge(moved, state.costs)
 
     def _update(self, state: State, problem: Problem) -> tuple[Array, Any]:
@@ -179,14 +187,12 @@ class Loop:
             step = curvature.newton_step(product, gradient, self.geometry)
         else:
             step = self.geometry.whitened.theta(gradient)
-        error = self.geometry.relative_error(step, theta)
+        error = self.user_geometry.relative_error(self.uncentred.theta(step), self.uncentred.theta(theta))
         return jnp.where(jnp.isnan(error), jnp.inf, error)
 
     def _confirm(self, state: State) -> State:
         values, gradient = self._evaluate(state.phi, self.problem)
-        return state._replace(
-            costs=values, gradient=gradient, error=self._error(state.phi, gradient, exactly=True)
-        )
+        return state._replace(costs=values, gradient=gradient, error=self._error(state.phi, gradient, exactly=True))
 
     def _judge(self, state: State, previous_costs: Array) -> State:
         """Set the error and the status. This is the only place where a run can end."""
@@ -200,11 +206,12 @@ class Loop:
         exhausted = step >= self.settings.max_steps
         if self.recipe.method == "cg" or self.recipe.loss is not squared:
             ending = (by_error & (state.error < tol)) | settled | stalled | exhausted
-            state = jax.lax.cond(ending, self._confirm, lambda state: state, state)
+            is_unevaluated = (self.recipe.method == "cg") & (step == 0)
+            state = jax.lax.cond(ending | is_unevaluated, self._confirm, lambda state: state, state)
         cost = state.costs.sum()
         gained = state.error < 0.99 * watch.best_error
         watch = Watch(
-            watch.first_cost,
+            jnp.where(step == 0, cost, watch.first_cost),
             jnp.minimum(cost, watch.best_cost),
             jnp.where(gained, state.error, watch.best_error),
             jnp.where(gained | (cost < watch.best_cost), step, watch.last_progress),
@@ -236,7 +243,13 @@ class Loop:
         return diverged
 
     def _in_user_units(self, state: State) -> tuple[Array, Array]:
-        return self.coordinates.theta(state.phi) * self.unit, (state.costs * self.unit * self.unit).sum()
+        return self.uncentred.theta(self.coordinates.theta(state.phi)) * self.unit, (
+            state.costs * self.unit * self.unit
+        ).sum()
+
+
+def outcome(state: State, theta: Array, cost: Array) -> Descent:
+    return Descent(theta, cost, state.step, Status(state.status), state.error, state.history)
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -79,9 +79,7 @@ def conjugate_gradients() -> optax.GradientTransformationExtraArgs:
         zeros = jnp.zeros_like(phi)
         return ConjugateState(zeros, zeros, *[zeros[0]] * 4)
 
-    def update(
-        updates: Array, state: Any, params: Any = None, **extra_args: Any
-    ) -> tuple[Array, ConjugateState]:
+    def update(updates: Array, state: Any, params: Any = None, **extra_args: Any) -> tuple[Array, ConjugateState]:
         hessian_product: Callable[[Array], Array] = extra_args["hessian_product"]
         squared_norm = (updates**2).sum(axis=0)
         # Restart once the carried gradient has drifted from a freshly evaluated one.
@@ -91,9 +89,7 @@ def conjugate_gradients() -> optax.GradientTransformationExtraArgs:
         product = hessian_product(direction)
         slope = (updates * direction).sum(axis=0)
         size = -slope * reciprocal((direction * product).sum(axis=0))
-        state = ConjugateState(
-            direction, updates + size * product, size * slope / 2, squared_norm, size, beta
-        )
+        state = ConjugateState(direction, updates + size * product, size * slope / 2, squared_norm, size, beta)
         return size * direction, state
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -39,7 +39,7 @@ class Settings(NamedTuple):
     max_steps: Array
     theta0: Array | None
     start_seed: Array | None
-    shuffle_seed: Array | None
+    shuffle_seed: Array
 
 
 def default_tol(dtype: Any) -> float:
@@ -67,9 +67,7 @@ class Options:
 
     def __post_init__(self) -> None:
         if not (hasattr(self.method, "init") and hasattr(self.method, "update")):
-            check_choice(
-                "method", self.method, METHODS, " or an optax transformation such as optax.adam(0.1)"
-            )
+            check_choice("method", self.method, METHODS, " or an optax transformation such as optax.adam(0.1)")
         check_choice("precondition", self.precondition, (None, "none", "scale", "whiten"))
         check_choice("stop", self.stop, ("error", "cost_change"))
         check_choice("intercept", self.intercept, (True, False))
@@ -117,10 +115,10 @@ class Options:
         steered = self.learning_rate is not None or self.precondition is not None or self.is_batched
         return self.method == "auto" and not steered
 
-    def default_steps(self, is_compressed: bool = True) -> int:
+    def default_steps(self, rows: int, is_compressed: bool = True) -> int:
         """Fewer where each step reads every row."""
         if self.is_batched:
-            return 1_000
+            return 10_000 if rows <= 1_000 else 1_000
         return 100_000 if is_compressed and self.is_squared else 10_000
 
     def recipe(self, rows: int, parameters: int, has_factor: bool = True) -> Recipe:
@@ -132,9 +130,7 @@ class Options:
         precondition = self.precondition or precondition
         if method == "auto":
             method = self._automatic_method(precondition)
-        batch_size = (
-            min(int(self.batch_size or min(256, math.ceil(rows / 4))), rows) if self.is_batched else None
-        )
+        batch_size = min(int(self.batch_size or min(256, math.ceil(rows / 4))), rows) if self.is_batched else None
         schedule = self.learning_rate if callable(self.learning_rate) else None
         loss = loss_function(self.loss)
         return Recipe(method, precondition, schedule, loss, self.stop, batch_size, self._points(parameters))
@@ -155,9 +151,7 @@ class Options:
             typed(self.momentum),
             typed(default_tol(dtype) if self.tol is None else self.tol),
             typed(max_steps, np.int32),
-            None
-            if self.theta0 is None or isinstance(self.theta0, str)
-            else self._start(typed(self.theta0), shape),
+            None if self.theta0 is None or isinstance(self.theta0, str) else self._start(typed(self.theta0), shape),
             typed(seed, np.int32) if is_random else None,
             typed(seed, np.int32) if self.is_batched else None,
         )

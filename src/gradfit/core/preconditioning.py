@@ -39,6 +39,12 @@ class Geometry(NamedTuple):
     def whitened(self) -> Coordinates:
         return Coordinates(self.mean, self.whitener)
 
+    @property
+    def unit(self) -> Array:
+        """A power of two near each target's size. Dividing by it changes no digit, and keeps squares in range."""
+        xp = self.y_scale.__array_namespace__()
+        return xp.ldexp(xp.ones_like(self.y_scale), xp.frexp(self.y_scale)[1])
+
     def coordinates(self, precondition: str) -> Coordinates:
         if precondition == "none":
             return Coordinates(jnp.zeros_like(self.mean), jnp.ones_like(self.mean))
@@ -76,9 +82,17 @@ class Geometry(NamedTuple):
         size = self.slope_size(theta)
         intercept_size = size + (abs(theta[0]) + abs(self.mean) @ abs(theta[1:])) / self.y_scale
         intercept_error = abs(difference[0]) / self.y_scale / intercept_size
-        return (
-            theta.__array_namespace__().maximum(self._standard_norm(difference) / size, intercept_error).max()
-        )
+        return theta.__array_namespace__().maximum(self._standard_norm(difference) / size, intercept_error).max()
+
+    def rounding_error(self, theta: Array, residual: Array, rows: int, amplification: Array, rounding: Array) -> Array:
+        """The relative error in θ from rounding in the rows, and from a relative error `rounding` in H.
+
+        `amplification` is about H's condition number, and `residual` the root mean square at the optimum.
+        """
+        eps = theta.__array_namespace__().finfo(theta.dtype).eps
+        averaging = min(1, 2 / rows ** (1 / 3))  # errors in separate rows mostly cancel, unless they are sorted
+        leverage = averaging * (residual / self.y_scale / self.slope_size(theta)).max()
+        return 2 * eps * amplification**0.5 + (rounding + (rounding + eps) * leverage) * amplification
 
     def _standard_norm(self, theta: Array) -> Array:
         return ((self.spread[:, None] * theta[1:] / self.y_scale) ** 2).sum(axis=0) ** 0.5

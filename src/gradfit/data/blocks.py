@@ -97,17 +97,13 @@ def _jitted(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(kernel)
 
 
-def _on_devices(
-    rows: Rows, kernel: Callable[..., Any], arguments: tuple[Any, ...], size: int
-) -> Iterator[Any]:
+def _on_devices(rows: Rows, kernel: Callable[..., Any], arguments: tuple[Any, ...], size: int) -> Iterator[Any]:
     """Results lag behind dispatch, so the next block's transfer overlaps with the work on this one."""
     pending: deque[Any] = deque()
     ahead = len(rows.X.devices()) if isinstance(rows.X, jax.Array) else 1
     for start, stop, device in row_ranges(rows.X, size, rows.device):
         with jax.enable_x64(True), jax.default_matmul_precision("highest"):
-            block = [
-                v if v is None else take_rows(v, start, stop, device) for v in (rows.X, rows.y, rows.weights)
-            ]
+            block = [v if v is None else take_rows(v, start, stop, device) for v in (rows.X, rows.y, rows.weights)]
             pending.append(_jitted(kernel)(*block, *arguments))
         if len(pending) > ahead:
             yield jax.device_get(pending.popleft())

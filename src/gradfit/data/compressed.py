@@ -48,9 +48,7 @@ class Compressed:
         weight = a.weight + b.weight
         share_a, share_b = (a.weight / weight, b.weight / weight) if weight else (1.0, 0.0)
         gap = (b.origin - a.origin) + (b.offset - a.offset)
-        stacked = np.vstack(
-            [share_a**0.5 * a.factor, share_b**0.5 * b.factor, (share_a * share_b) ** 0.5 * gap]
-        )
+        stacked = np.vstack([share_a**0.5 * a.factor, share_b**0.5 * b.factor, (share_a * share_b) ** 0.5 * gap])
         return Compressed(
             a.origin,
             a.offset + share_b * gap,
@@ -91,6 +89,4 @@ class Compressed:
             return np.hstack([own.recode(values[:, :n], schema, ones), values[:, n:]])
 
         origin, offset = recode(self.origin[None], 1)[0], recode(self.offset[None], 0)[0]
-        return replace(
-            self, origin=origin, offset=offset, factor=recode(self.factor, 0), features=len(schema.terms)
-        )
+        return replace(self, origin=origin, offset=offset, factor=recode(self.factor, 0), features=len(schema.terms))

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from gradfit.core.cost import Array
-from gradfit.core.factor import factor_of_covariance, factor_of_rows
+from gradfit.core.factor import GRAM_ROUNDING, factor_of_covariance, factor_of_rows
 from gradfit.data.blocks import CACHE_VALUES, fold, shifted
 from gradfit.data.compressed import Compressed
-from gradfit.data.rows import EPS, Rows, is_sparse
+from gradfit.data.rows import Rows, is_sparse
 from gradfit.limits import MAX_COLUMNS
 
 FINAL_LOSS = 1e-12  # the relative error in theta that Gram products may cause when nothing corrects it
@@ -26,9 +26,7 @@ class Origin(NamedTuple):
 
     def joined(self, rows: Rows) -> np.ndarray:
         widths = (rows.features, rows.y.shape[1])
-        return np.concatenate(
-            [np.zeros(w) if part is None else part for part, w in zip(self, widths, strict=True)]
-        )
+        return np.concatenate([np.zeros(w) if part is None else part for part, w in zip(self, widths, strict=True)])
 
 
 def compress_rows(rows: Rows, allowed_loss: float = FINAL_LOSS, keep_residual: bool = False) -> Compressed:
@@ -63,7 +61,7 @@ def by_gram(rows: Rows, allowed_loss: float, dtype: Any = np.float64) -> Compres
         point = origin.joined(rows)
         if not is_in_range.all() and not _are_constant(rows, ~is_in_range, moment, point):
             return None
-        rounding = 4 * float(limits.eps * (moment[is_in_range] / variance[is_in_range]).max(initial=1))
+        rounding = GRAM_ROUNDING * float(limits.eps * (moment[is_in_range] / variance[is_in_range]).max(initial=1))
         try:
             factor, inverse = factor_of_covariance(covariance, n)
         except np.linalg.LinAlgError:
@@ -127,9 +125,7 @@ def find_origin(rows: Rows) -> Origin:
         weights = None if rows.weights is None else rows.weights[index]
     with np.errstate(all="ignore"):
         sample = np.concatenate([X, y], axis=1, dtype=np.float64)
-        shares = (
-            np.full(len(X), 1 / len(X)) if weights is None else weights[:, 0] / weights.sum(dtype=np.float64)
-        )
+        shares = np.full(len(X), 1 / len(X)) if weights is None else weights[:, 0] / weights.sum(dtype=np.float64)
         deviations = sample - sample[0]
         offset = shares @ deviations
         mean = sample[0] + offset
@@ -139,9 +135,7 @@ def find_origin(rows: Rows) -> Origin:
     return Origin(mean[:n] if is_far[:n].any() else None, mean[n:] if is_far[n:].any() else None)
 
 
-def _weighted(
-    X: Array, y: Array, weights: Array | None, origin: Origin, dtype: Any
-) -> tuple[Array, Array, Array]:
+def _weighted(X: Array, y: Array, weights: Array | None, origin: Origin, dtype: Any) -> tuple[Array, Array, Array]:
     """The columns of √w·[1 X y], about the origin."""
     X, y = shifted(X, origin.X, dtype), shifted(y, origin.y, dtype)
     if weights is None:
@@ -150,9 +144,7 @@ def _weighted(
     return root[:, 0], X * root, y * root
 
 
-def _products(
-    X: Array, y: Array, weights: Array | None, origin: Origin, dtype: Any = np.float64
-) -> tuple[Array, ...]:
+def _products(X: Array, y: Array, weights: Array | None, origin: Origin, dtype: Any = np.float64) -> tuple[Array, ...]:
     ones, X, y = _weighted(X, y, weights, origin, dtype)
     dot = X.__array_namespace__().dot
     return dot(X.T, X), dot(y.T, X), dot(y.T, y), dot(ones, X), dot(ones, y)
@@ -171,9 +163,7 @@ def _sums(X: Array, y: Array, weights: Array | None, origin: Origin) -> tuple[Ar
 
 def _triangle(X: Array, y: Array, weights: Array | None, origin: Array, offset: Array, total: float) -> Array:
     centred = shifted(X.__array_namespace__().concatenate([X, y], axis=1, dtype=np.float64), origin) - offset
-    return factor_of_rows(
-        centred * ((1 if weights is None else weights.astype(np.float64)) / total) ** 0.5, X.shape[1]
-    )
+    return factor_of_rows(centred * ((1 if weights is None else weights.astype(np.float64)) / total) ** 0.5, X.shape[1])
 
 
 def _are_constant(rows: Rows, is_suspect: np.ndarray, moment: np.ndarray, origin: np.ndarray) -> bool:
@@ -199,9 +189,7 @@ def _compressed(
     rows: Rows, origin: Array, offset: Array, factor: Array, rounding: float, inverse: Array = None
 ) -> Compressed:
     counts = (rows.features, rows.used, rows.weight)
-    return Compressed(
-        origin, offset, factor, *counts, rounding, rows.resolution, rows.schema, rows.omissions, inverse
-    )
+    return Compressed(origin, offset, factor, *counts, rounding, rows.resolution, rows.schema, rows.omissions, inverse)
 
 
 def compress_chunk(rows: Rows) -> Compressed:

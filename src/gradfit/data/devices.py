@@ -53,7 +53,5 @@ def beside(X: Array, values: Array, dtype: Any) -> jax.Array:
     if isinstance(sharding, NamedSharding):
         # On a mesh with explicit axes, which is JAX's default, the gradient of the cost would raise.
         mesh = Mesh(sharding.mesh.devices, sharding.mesh.axis_names)
-        sharding = NamedSharding(
-            mesh, sharding.spec if values is X else PartitionSpec(*tuple(sharding.spec)[:1])
-        )
+        sharding = NamedSharding(mesh, sharding.spec if values is X else PartitionSpec(*tuple(sharding.spec)[:1]))
     return jax.device_put(values, sharding).astype(dtype)

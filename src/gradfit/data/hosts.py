@@ -15,9 +15,7 @@ _ROUND_SECONDS = 1.0
 _WORKING, _DONE, _FAILED = range(3)
 
 
-def connect(
-    coordinator: str | None = None, processes: int | None = None, process_id: int | None = None
-) -> int:
+def connect(coordinator: str | None = None, processes: int | None = None, process_id: int | None = None) -> int:
     """Join the other processes, unless the program already has, and return this one's id.
 
     Under Slurm or Open MPI no argument is needed.

@@ -75,9 +75,7 @@ class Rows:
             _require_finite(name, values, self.first_row)
 
 
-def as_rows(
-    X: Any, y: Any, weights: Any, missing: str | None, device: Any = None, first_row: int = 0
-) -> Rows:
+def as_rows(X: Any, y: Any, weights: Any, missing: str | None, device: Any = None, first_row: int = 0) -> Rows:
     X, y = as_numbers("X", X), as_numbers("y", y.toarray() if is_sparse(y) else y)
     weights = None if weights is None else as_numbers("weights", weights)
     check_shapes(X, y, weights)
@@ -89,9 +87,7 @@ def as_rows(
     if rows.weights is not None and len(rows) and not (rows.weights.min() >= 0 and np.isfinite(rows.weight)):
         values = np.asarray(rows.weights)[:, 0]
         row = int(np.argmax(~np.isfinite(values) | (values < 0)))
-        raise ValueError(
-            f"weights must be finite and not negative, but row {first_row + row} has {values[row]}"
-        )
+        raise ValueError(f"weights must be finite and not negative, but row {first_row + row} has {values[row]}")
     return rows
 
 
@@ -165,7 +161,7 @@ def _host_rows(values: Any, start: int, stop: int) -> np.ndarray:
 def _require_finite(name: str, values: Any, first_row: int, allow_nan: bool = False) -> None:
     step = values.shape[0] if is_sparse(values) else max(2**20 // values.shape[1], 1)
     for start in range(0, values.shape[0], max(step, 1)):
-        block = values.tocoo() if is_sparse(values) else _host_rows(values, start, start + step)
+        block: Any = values.tocoo() if is_sparse(values) else _host_rows(values, start, start + step)
         entries = block.data if is_sparse(values) else block
         is_bad = np.isinf(entries) if allow_nan else ~np.isfinite(entries)
         if is_bad.any():

@@ -78,11 +78,7 @@ class Schema:
                 known.update(zip(((column.name, level) for level in column.levels), indicators, strict=False))
             else:
                 known[column.name, None] = block[:, 0]
-        keys = [
-            (c.name, level)
-            for c in wider.features
-            for level in (c.levels[1:] if c.kind == "text" else [None])
-        ]
+        keys = [(c.name, level) for c in wider.features for level in (c.levels[1:] if c.kind == "text" else [None])]
         recoded = np.zeros((len(X), len(keys)), order="F")
         for index, key in enumerate(keys):
             recoded[:, index] = known.get(key, 0.0)

@@ -45,9 +45,7 @@ class Source:
             self._refuse("arrays", "target", "features")
             return as_rows(self.X, self.y, self.weights, self.missing, self.device)
         elif hasattr(self.X, "shape") or is_sparse(self.X) or not isinstance(self.X, Iterable):
-            raise ValueError(
-                "y is missing: X alone must be a file, a data frame, (X, y) chunks or compressed data"
-            )
+            raise ValueError("y is missing: X alone must be a file, a data frame, (X, y) chunks or compressed data")
         else:
             self._refuse("chunks, which carry their own as (X, y, weights)", "weights")
             total = self.X.rows if isinstance(self.X, Synthetic) else None
@@ -73,9 +71,7 @@ class Source:
             missing=missing,
         )
         for X, y, weights, schema, omissions in table:
-            yield Rows(
-                X, y, None if weights is None else weights.reshape(-1, 1), schema, omissions, self.device
-            )
+            yield Rows(X, y, None if weights is None else weights.reshape(-1, 1), schema, omissions, self.device)
 
     def _chunk_rows(self) -> Iterator[Rows]:
         is_synthetic = isinstance(self.X, Synthetic)
@@ -85,9 +81,7 @@ class Source:
             parts = (chunk,) if is_table(chunk) else chunk
             try:
                 if not (isinstance(parts, tuple | list) and (2 <= len(parts) <= 3 or parts is not chunk)):
-                    raise ValueError(
-                        "with no y, each item of X must be (X, y), (X, y, weights) or a data frame"
-                    )
+                    raise ValueError("with no y, each item of X must be (X, y), (X, y, weights) or a data frame")
                 source = replace(self, **dict(zip(("X", "y", "weights"), parts, strict=False)))
                 if is_table(source.X):
                     yield from (rows.copy() for rows in source._table_rows())
@@ -95,9 +89,7 @@ class Source:
                 rows = as_rows(source.X, source.y, source.weights, self.missing, self.device, seen)
                 columns = columns or (rows.features, rows.y.shape[1])
                 if columns != (rows.features, rows.y.shape[1]):
-                    raise ValueError(
-                        f"X and y have {rows.features} and {rows.y.shape[1]} columns, not {columns}"
-                    )
+                    raise ValueError(f"X and y have {rows.features} and {rows.y.shape[1]} columns, not {columns}")
             except ValueError as error:
                 raise ValueError(f"chunk {index}: {error}") from None
             seen += len(rows) + rows.omissions.rows
@@ -125,9 +117,7 @@ def merged(parts: Iterable[Compressed]) -> Compressed:
     return reduce(operator.add, parts, first)
 
 
-def compress(
-    X: Any, y: Any = None, weights: Any = None, *, progress: bool | None = None, **reading: Any
-) -> Compressed:
+def compress(X: Any, y: Any = None, weights: Any = None, *, progress: bool | None = None, **reading: Any) -> Compressed:
     """Reduce rows to a few that have the same squared-loss cost at every θ. `a + b` merges; `fit(a)` fits.
 
     Takes the data that `fit` takes, with `target`, `features` and `missing`.

@@ -22,9 +22,7 @@ _GROUP_VALUES = 2**20
 class Stream:
     """Chunks of rows, grouped so that none is too small to be worth a factor of its own."""
 
-    def __init__(
-        self, read: Callable[[], Iterable[Rows]], rereadable: bool, total: int | None = None
-    ) -> None:
+    def __init__(self, read: Callable[[], Iterable[Rows]], rereadable: bool, total: int | None = None) -> None:
         self.rereadable = rereadable
         self._read, self._total = read, total
         self._begun: Iterator[Rows] | None = None
@@ -88,9 +86,7 @@ def _grouped(chunks: Iterable[Rows]) -> Iterator[Rows]:
         waiting.append(rows)
         count += len(rows)
         # Merging two factors costs about as much as compressing four rows for each column.
-        if count * (rows.features + 1) >= _GROUP_VALUES and count >= min(
-            8 * rows.features, 2**25 // rows.features
-        ):
+        if count * (rows.features + 1) >= _GROUP_VALUES and count >= min(8 * rows.features, 2**25 // rows.features):
             yield _joined(waiting)
             waiting, count = [], 0
     if waiting:

@@ -51,9 +51,7 @@ class Synthetic:
             yield chunk
 
 
-def synthetic(
-    rows: int, features: int, *, condition: float = 1.0, noise: float = 1.0, seed: int = 0
-) -> Synthetic:
+def synthetic(rows: int, features: int, *, condition: float = 1.0, noise: float = 1.0, seed: int = 0) -> Synthetic:
     """y = θ₀ + Xθ₁…ₙ + noise·ε, with θ, ε and the rows of X drawn from normal distributions.
 
     `condition` is the condition number of X's distribution; the Hessian's is its square. It comes from

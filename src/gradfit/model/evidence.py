@@ -77,14 +77,10 @@ class Evidence:
             mean_square = bias**2 + ((factor[:, :n] @ self.theta[1:] - factor[:, n:]) ** 2).sum(axis=0)
             mean, variance = mean[n:], (factor[:, n:] ** 2).sum(axis=0)
             if isinstance(data, Rows) and (mean_square < 1e10 * compressed.rounding * variance).any():
-                mean_square = np.nan_to_num(
-                    self._measured_mean_square, nan=mean_square
-                )  # the factor lacks the digits
+                mean_square = np.nan_to_num(self._measured_mean_square, nan=mean_square)  # the factor lacks the digits
         else:
             assert isinstance(data, Rows)
-            origin, offset, variance = (
-                part[-self.theta.shape[1] :] for part in moments(replace(data, X=data.y))
-            )
+            origin, offset, variance = (part[-self.theta.shape[1] :] for part in moments(replace(data, X=data.y)))
             mean, mean_square = origin + offset, self._measured_mean_square
         total = variance + (not self.has_intercept) * mean**2
         return Quality(mean_square, 1 - mean_square / np.where(total > 0, total, np.nan))
@@ -94,18 +90,14 @@ class Evidence:
         data, whitening = self.data, self.whitening
         if self.caveat:
             return Uncertainty(self.caveat)
-        if isinstance(data, Rows) and (
-            whitening is None or whitening.rounding * whitening.amplification > FINAL_LOSS
-        ):
+        if isinstance(data, Rows) and (whitening is None or whitening.rounding * whitening.amplification > FINAL_LOSS):
             if data.features > MAX_FALLBACK_COLUMNS:
                 return Uncertainty(f"there are more than {MAX_FALLBACK_COLUMNS:,} columns")
             if np.isnan(self._measured_mean_square).any():
                 return Uncertainty(_CHANGED)
             whitening = whiten(compress_rows(data), 0.0, self.has_intercept)
         assert whitening is not None
-        root = whitening.geometry.whitened.theta(np.eye(len(whitening.optimum)))[
-            :, int(not self.has_intercept) :
-        ]
+        root = whitening.geometry.whitened.theta(np.eye(len(whitening.optimum)))[:, int(not self.has_intercept) :]
         if whitening.rows <= root.shape[1]:
             return Uncertainty("there are no more rows than parameters")
         if isinstance(data, Rows) and data.values <= SMALL_VALUES and root.size:
@@ -118,12 +110,8 @@ class Evidence:
         root = self.uncertainty.root
         assert root is not None
         if self.data is None:
-            raise ValueError(
-                "robust standard errors need a second pass over the rows, and these can't be read again"
-            )
-        meat, squares = reduce(
-            add, (fold(rows, _sandwich, self.theta, root) for rows in self._parts() if len(rows))
-        )
+            raise ValueError("robust standard errors need a second pass over the rows, and these can't be read again")
+        meat, squares = reduce(add, (fold(rows, _sandwich, self.theta, root) for rows in self._parts() if len(rows)))
         if not self._has_its_cost(squares / self._weight):
             raise ValueError(f"robust standard errors need the rows, but {_CHANGED}")
         values, vectors = np.linalg.eigh(meat)

@@ -149,9 +149,7 @@ class Model:
         if scales is not None and np.isnan(scales).any():
             caveat = "some columns are collinear"
         if caveat or root is None:
-            raise ValueError(
-                f"there are no prediction intervals: {caveat or 'the model was too wide to save them'}"
-            )
+            raise ValueError(f"there are no prediction intervals: {caveat or 'the model was too wide to save them'}")
         leverage = ((root[0] + X @ root[1:]) ** 2).sum(axis=1, keepdims=True)
         variance = (weight + leverage) * self.evidence.quality.mean_square / self._freedom
         margin = t_quantile(level, self._freedom) * self._as_theta(variance**0.5)

@@ -42,9 +42,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ValueError(f"{path} is not a gradfit model")
     version = document.get("version")
     if isinstance(version, int) and version > _VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, newer than this gradfit's {_VERSION}; upgrade gradfit"
-        )
+        raise ValueError(f"{path} has format version {version}, newer than this gradfit's {_VERSION}; upgrade gradfit")
     if version != _VERSION or document.get("sha256") != _checksum(document.get("model")):
         raise ValueError(f"{path} is damaged: its contents don't match its checksum or its format version")
     return _fields(document["model"])

@@ -92,9 +92,7 @@ class Summary:
         ]
         for index, target in enumerate(model.targets):
             columns = (model.theta, self.stderr, self.t, self.p, self.lower, self.upper)
-            values = np.stack(
-                [np.reshape(column, (len(model.theta), -1))[:, index] for column in columns], axis=1
-            )
+            values = np.stack([np.reshape(column, (len(model.theta), -1))[:, index] for column in columns], axis=1)
             table = [header] + [
                 [
                     name,
@@ -115,9 +113,7 @@ class Summary:
                 table = [cells[:2] for cells in table]
             else:
                 lines[0] += f", adjusted {number(adjusted, 6)}"
-                lines.append(
-                    f"Residual deviation {number(deviation, 5)} on {self.freedom[1]:,} degrees of freedom"
-                )
+                lines.append(f"Residual deviation {number(deviation, 5)} on {self.freedom[1]:,} degrees of freedom")
                 lines.append(f"F({self.freedom[0]}, {self.freedom[1]}) = {number(f, 5)}, p {_p(f_p)}")
             sections.append((f"{target}, fitted on {model.rows:,} rows", table, lines))
         return sections
@@ -138,9 +134,7 @@ def summarize(model: "Model", stderr: np.ndarray, robust_root: np.ndarray | None
         notes.append(f"No standard errors or tests: {uncertainty.caveat}.")
     elif np.isnan(uncertainty.scales).any():
         names = ", ".join(np.array(["intercept", *model.names], object)[np.isnan(uncertainty.scales)])
-        notes.append(
-            f"No standard errors for {names}: collinear or constant columns leave them undetermined."
-        )
+        notes.append(f"No standard errors for {names}: collinear or constant columns leave them undetermined.")
     with np.errstate(all="ignore"):
         usable = np.nan if uncertainty.caveat else float(freedom)
         t, margin = theta / stderr, t_quantile(level, usable) * stderr

@@ -30,9 +30,7 @@ def expected_steps(condition: float) -> float:
     return 35 / math.log((condition + 1) / max(condition - 1, 1e-3))
 
 
-def survey(
-    rows: Rows, problem: Problem, l2: float, intercept: bool, most_steps: float, give_up: bool
-) -> Survey | None:
+def survey(rows: Rows, problem: Problem, l2: float, intercept: bool, most_steps: float, give_up: bool) -> Survey | None:
     """Find the least curvature, which turns a gradient into a bound on the error. None if that took too long.
 
     A small gradient proves nothing by itself: a nearly flat direction hides in it. So first descend on y = 0
@@ -52,25 +50,21 @@ def survey(
 
     varies = np.append(False, spread > 0)
     start = np.random.default_rng(0).standard_normal((n + 1, 1)) * varies[:, None]
-    unit = np.ldexp(1.0, np.frexp(y_scale)[1])
+    unit = geometry.unit
     options = Options("cg", tol=0, max_steps=int(most_steps), theta0=geometry.whitened.theta(start) * unit)
     settings = options.settings((n + 1, len(unit)), dtype, 0)
     task = jax.device_put(Task(problem._replace(y=problem.y * 0), geometry, settings))
     sizes, betas = [], []
-    for state in stretches(options.recipe(len(rows), n + 1), task, longest=1):
+    for state, _, _ in stretches(options.recipe(len(rows), n + 1), task, longest=1):
         left, gradient = np.asarray(state.phi)[:, 0] * varies, np.asarray(state.gradient)[:, 0]
-        if int(state.step):
-            sizes.append(np.asarray(state.optimizer.step_size)[0])
+        if size := np.asarray(state.optimizer.step_size)[0]:
+            sizes.append(size)
             betas.append(np.asarray(state.optimizer.beta)[0])
         remaining = np.linalg.norm(left)
-        is_singular = bool(
-            remaining > _RESOLVED and np.linalg.norm(gradient) < np.finfo(dtype).eps ** 0.75 * remaining
-        )
+        is_singular = bool(remaining > _RESOLVED and np.linalg.norm(gradient) < np.finfo(dtype).eps ** 0.75 * remaining)
         if remaining <= _RESOLVED or is_singular:
             lowest, highest = _ritz_range(sizes, betas)
-            undetermined = np.append(False, spread == 0) | (
-                is_singular & (abs(left) > 1e-5 * abs(left).max())
-            )
+            undetermined = np.append(False, spread == 0) | (is_singular & (abs(left) > 1e-5 * abs(left).max()))
             bounded = geometry._replace(whitener=geometry.whitener * math.sqrt(2 / lowest))
             return Survey(bounded, undetermined, is_singular, math.sqrt(highest / lowest))
         if give_up and len(sizes) > 1:

@@ -60,9 +60,7 @@ class HostMatrix:
 
     def __matmul__(self, theta: Array) -> Array:
         rows, columns = self.shape
-        return linear_call(
-            partial(_product, rows, False), partial(_product, columns, True), self.handle, theta
-        )
+        return linear_call(partial(_product, rows, False), partial(_product, columns, True), self.handle, theta)
 
 
 def problem_of_rows(rows: Rows, l2: float, intercept: bool, dtype: Any, host: HostProducts | None) -> Problem:
@@ -78,9 +76,7 @@ def _product(length: int, transposed: bool, handle: Array, vectors: Array) -> Ar
         with np.errstate(all="ignore"):  # a diverging run overflows, and the loop reports that
             _matrices[int(np.asarray(handle))].multiply(np.asarray(out), np.asarray(vectors), transposed)
 
-    return buffer_callback(callback, jax.ShapeDtypeStruct((length, vectors.shape[1]), vectors.dtype))(
-        handle, vectors
-    )
+    return buffer_callback(callback, jax.ShapeDtypeStruct((length, vectors.shape[1]), vectors.dtype))(handle, vectors)
 
 
 def _view(X: Any, span: slice) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from gradfit.core.by_hand import gradient_sums
 from gradfit.core.cost import Array
 from gradfit.core.doubled import Doubled, Sliced, rounded
+from gradfit.core.preconditioning import reciprocal
 from gradfit.data.blocks import CACHE_VALUES, add, fold, shifted
 from gradfit.data.compression import FINAL_LOSS, Origin, find_origin
 from gradfit.data.rows import EPS, Rows, is_sparse
@@ -26,9 +27,7 @@ class Refined(NamedTuple):
     error: float
 
 
-def refine(
-    theta: np.ndarray, parts: Iterable[Rows], weight: float, whitening: Whitening, l2: float
-) -> Refined:
+def refine(theta: np.ndarray, parts: Iterable[Rows], weight: float, whitening: Whitening, l2: float) -> Refined:
     """`parts` is read once for each step."""
     geometry, floor = whitening.geometry, whitening.error(theta, rounding=0)
     only = parts[0] if isinstance(parts, list) else None
@@ -37,9 +36,10 @@ def refine(
     goal = FINAL_LOSS
     if origin is None:  # a small fit aims past the last digit, so that its small coefficients get theirs too
         floor, goal = floor * _DOUBLED_GAIN, EPS * (1e-6 if is_small else 1)
-    contraction = min((whitening.rounding + EPS) * whitening.amplification, 1)
+    offset = float(abs(geometry.mean * reciprocal(geometry.spread)).max())
+    contraction = min((whitening.rounding + EPS * (1 + offset)) * whitening.amplification, 1)
 
-    exact, unit = Doubled(theta, np.zeros_like(theta)), np.ldexp(1.0, np.frexp(geometry.y_scale)[1])
+    exact, unit = Doubled(theta, np.zeros_like(theta)), geometry.unit
     steps, previous = 0, np.inf
     while True:
         gradient, squares = _gradient(exact, parts, weight, l2, origin, unit)

@@ -76,7 +76,7 @@ def routes(data: Data, options: Options, dtype: Any, progress: bool | None) -> I
 def _matrix_free_steps(rows: Rows, options: Options, can_factor: bool) -> float:
     """How many steps the matrix-free route may spend finding its way; 0 if it shouldn't be tried."""
     m, n = rows.used, rows.features
-    unlimited = max(options.default_steps(is_compressed=False), options.max_steps or 0)
+    unlimited = max(options.default_steps(m, is_compressed=False), options.max_steps or 0)
     if options.method in DIRECT or options.precondition == "whiten" or options.is_batched:
         return 0
     if not can_factor:
@@ -84,11 +84,7 @@ def _matrix_free_steps(rows: Rows, options: Options, can_factor: bool) -> float:
     if is_sparse(rows.X):
         work = m * n * min(m, n)
         return min(max(work / (100 * (rows.X.nnz + m)), 50), unlimited) if work > _SPARSE_FACTOR_WORK else 0
-    if (
-        n < _WIDE_COLUMNS
-        or m <= n
-        or not (options.method == "cg" or (options.is_automatic and options.is_squared))
-    ):
+    if n < _WIDE_COLUMNS or m <= n or not (options.method == "cg" or (options.is_automatic and options.is_squared)):
         return 0
     if options.method == "cg":
         return unlimited
@@ -105,9 +101,7 @@ def _factors(rows: Rows, options: Options, dtype: Any) -> Iterator[Compressed]:
     elif options.needs_rows:  # the factor only preconditions
         yield compress_rows(rows, _CORRECTABLE_LOSS)
     elif not is_refined(options):
-        yield compress_rows(
-            rows, min(FINAL_LOSS, float(options.tol or 1) / 10) if dtype == np.float64 else 1e-7
-        )
+        yield compress_rows(rows, min(FINAL_LOSS, float(options.tol or 1) / 10) if dtype == np.float64 else 1e-7)
     else:
         is_large = rows.features >= _SINGLE_COLUMNS and len(rows) >= 10 * rows.features
         for precision in (np.float32, np.float64) if is_large else (np.float64,):

@@ -39,9 +39,7 @@ def solve(data: Data, options: Options, dtype: Any, progress: bool | None) -> So
         if not is_refined(options):
             break
         solution = _refined(solution, data, options, dtype)
-        if solution.status == "converged" or (
-            solution.status == "max_steps" and options.max_steps is not None
-        ):
+        if solution.status == "converged" or (solution.status == "max_steps" and options.max_steps is not None):
             break
     return solution
 
@@ -54,26 +52,17 @@ def descents(
     shape = (len(geometry.mean) + 1, len(geometry.y_scale))
     runs = 1 if rates is None else len(rates)
     recipe = options.recipe(len(problem.y), shape[0] * shape[1] * runs, has_factor)
-    settings = options.settings(shape, dtype, options.default_steps(has_factor))
-    if (
-        route.survey
-        and route.survey.is_singular
-        and options.precondition is None
-        and recipe.precondition == "scale"
-    ):
+    settings = options.settings(shape, dtype, options.default_steps(len(problem.y), has_factor))
+    if route.survey and route.survey.is_singular and options.precondition is None and recipe.precondition == "scale":
         recipe = recipe._replace(precondition="centre")  # scaling would change which slopes have least norm
     method = _name(options, recipe)
     if rates is not None:
-        ends, limits = driver.run(
-            recipe, Task(problem, geometry, settings._replace(learning_rate=rates)), progress
-        )
+        ends, limits = driver.run(recipe, Task(problem, geometry, settings._replace(learning_rate=rates)), progress)
         for index, limit in enumerate(limits):
             end = jax.tree.map(lambda values, index=index: values[index], ends)
             yield _solution(end, route, method, settings.tol, limit)
     elif has_factor and is_refined(options):
-        yield _solution(
-            driver.run_briefly(recipe, Task(problem, geometry, settings)), route, method, settings.tol
-        )
+        yield _solution(driver.run_briefly(recipe, Task(problem, geometry, settings)), route, method, settings.tol)
     else:
         end, limit = driver.run(recipe, Task(problem, geometry, settings), progress)
         yield _solution(end, route, method, settings.tol, limit, on_rows=options.needs_rows)
@@ -92,15 +81,11 @@ def _solution(
         error = max(error, whitening.error(theta, 0 if on_rows else whitening.rounding))
         if status == "converged" and whitening.undetermined.any():
             whitened = whitening.geometry.whitened
-            theta = whitened.theta(
-                whitening.geometry.phi(theta, whitened)
-            )  # drop what lies in flat directions
+            theta = whitened.theta(whitening.geometry.phi(theta, whitened))  # drop what lies in flat directions
     if status == "converged" and not error < tol:
         status = "stalled"
     history = end.history and History(*(values[end.history.step >= 0] for values in end.history))
-    return Solution(
-        theta, float(end.cost), int(end.steps), status, error, method, route, history, float(stable_rate)
-    )
+    return Solution(theta, float(end.cost), int(end.steps), status, error, method, route, history, float(stable_rate))
 
 
 def _direct(route: Route, options: Options, dtype: Any) -> Solution:
@@ -121,16 +106,14 @@ def _refined(solution: Solution, data: Data, options: Options, dtype: Any) -> So
     tol = float(options.tol or default_tol(dtype))
     parts: Any = None
     if isinstance(data, Rows):
-        wants_every_digit = dtype == np.float64 and (
-            data.values <= SMALL_VALUES or solution.error > FINAL_LOSS
-        )
+        wants_every_digit = dtype == np.float64 and (data.values <= SMALL_VALUES or solution.error > FINAL_LOSS)
         parts = [data] if wants_every_digit or solution.status == "stalled" else None
     elif isinstance(data, Stream) and data.rereadable and solution.status == "stalled":
         parts = data.in_schema(compressed.schema)  # reading again is dear, so only to meet the tolerance
     if parts is None:
         return solution
     theta, costs, steps, error = refine(
-        np.float64(solution.theta), parts, compressed.weight, whitening, float(options.l2)
+        solution.theta.astype(np.float64), parts, compressed.weight, whitening, float(options.l2)
     )
     steps, cost, error = (
         solution.steps + steps,

@@ -30,12 +30,8 @@ class Whitening(NamedTuple):
 
     def error(self, theta: np.ndarray, rounding: float) -> float:
         """The relative error that float64 leaves in theta, given this relative error in the covariance."""
-        residual = self.residual / self.geometry.y_scale / self.geometry.slope_size(theta)
-        averaging = min(
-            1, 2 / self.rows ** (1 / 3)
-        )  # errors in separate rows mostly cancel, unless they are sorted
-        from_residual = (rounding + EPS) * self.amplification * averaging * float(residual.max())
-        return rounding * self.amplification + 2 * EPS * self.amplification**0.5 + from_residual
+        theta = theta.astype(np.float64, copy=False)
+        return float(self.geometry.rounding_error(theta, self.residual, self.rows, self.amplification, rounding))
 
 
 def whiten(compressed: Compressed, l2: float, intercept: bool) -> Whitening:
@@ -49,7 +45,8 @@ def whiten(compressed: Compressed, l2: float, intercept: bool) -> Whitening:
     y_scale, spread = target_scale(spread[n:], mean[n:]), spread[:n]
     # What rounding alone may have put in each column: that of the data as given, and that of the factor.
     noise = np.minimum(2 * compressed.resolution * (spread + abs(centre[:n])), spread / 100) * (not l2)
-    noise = np.where(spread > EPS * abs(centre[:n]), noise + 16 * n**0.5 * EPS * spread, np.inf)
+    spread = spread * (spread > EPS * abs(centre[:n]) * (not l2))  # constant, but for rounding
+    noise = np.where(spread > 0, noise + 16 * n**0.5 * EPS * spread, np.inf)
 
     undetermined = np.zeros(n + 1, bool)
     with np.errstate(all="ignore"):

@@ -71,9 +71,7 @@ class Comparison(Sequence[Timing]):
         return aligned([header, *rows])
 
     def to_dict(self) -> dict[str, Any]:
-        timings = [
-            {name: None if value != value else value for name, value in t._asdict().items()} for t in self
-        ]
+        timings = [{name: None if value != value else value for name, value in t._asdict().items()} for t in self]
         return {"rows": self.rows, "features": self.features, "methods": timings}
 
 
@@ -106,18 +104,12 @@ def compare(
             timings.append(Timing(name, np.nan, np.nan, 0, np.nan, 0, "diverged"))
         else:
             seconds = min(_timed(call)[0] for _ in range(repeats))
-            timings.append(
-                Timing(name, seconds, max(first - seconds, 0), model.steps, 0, _peak(call), model.status)
-            )
+            timings.append(Timing(name, seconds, max(first - seconds, 0), model.steps, 0, _peak(call), model.status))
         thetas.append(np.nan if model is None else model.theta)
     # Last, so that it compiles nothing on a method's behalf.
     best = fit(X, y, **{name: options[name] for name in _DESCRIBE_THE_PROBLEM if name in options})
-    errors = [
-        float(np.linalg.norm(theta - best.theta) / (np.linalg.norm(best.theta) or 1)) for theta in thetas
-    ]
-    return Comparison(
-        best.rows, len(best.coef), [t._replace(error=e) for t, e in zip(timings, errors, strict=True)]
-    )
+    errors = [float(np.linalg.norm(theta - best.theta) / (np.linalg.norm(best.theta) or 1)) for theta in thetas]
+    return Comparison(best.rows, len(best.coef), [t._replace(error=e) for t, e in zip(timings, errors, strict=True)])
 
 
 def _quiet_fit(X: Any, y: Any, **options: Any) -> Model | None:

@@ -73,9 +73,7 @@ class Report:
             blocks.append(f"{check.name}\n{aligned(table)}")
         failed = [check.name for check in self.checks if not check.ok]
         verdict = f"MISMATCH: {'; '.join(failed)}" if failed else "All checks agree"
-        return "\n\n".join(
-            [*blocks, f"{verdict} ({self.points.dtype}, the worst of {len(self.points)} points shown)."]
-        )
+        return "\n\n".join([*blocks, f"{verdict} ({self.points.dtype}, the worst of {len(self.points)} points shown)."])
 
 
 def verify(
@@ -105,7 +103,7 @@ def verify(
         _check(rows, has_own_cost=cost is not None, l2=l2)
         dtype = np.dtype(dtype or (np.float32 if rows.resolution > EPS else np.float64)).type
         check_choice("dtype", dtype, (np.float64, np.float32))
-        matrix, target, weights = (v if v is None else np.asarray(v, dtype) for v in rows.block(0, len(rows)))
+        matrix, target, weights = jax.tree.map(lambda values: np.asarray(values, dtype), rows.block(0, len(rows)))
         data = (matrix[:, 0] if rows.schema is None and np.ndim(X) == 1 else matrix, target[:, 0])
         scales = _parameter_scales(matrix, target)
         if points is None:
@@ -128,9 +126,7 @@ def verify(
             sizes, checks = abs(automatic).max(axis=0) + abs(costs).max() / scales + 0 * automatic, []
         coarse, fine = differences
         slack = 4 * abs(coarse - fine) + 1e3 * EPS * abs(costs)[:, None] / (_STEP * scales)
-        slack += (
-            rounding + (1e-5 if cost else 1e-9)
-        ) * sizes  # a kink within the step makes differences inexact
+        slack += (rounding + (1e-5 if cost else 1e-9)) * sizes  # a kink within the step makes differences inexact
         checks.append(Check("Finite differences against autodiff", fine, automatic, slack))
         if gradient is not None:
             theirs = np.stack([_call(gradient, theta, data) for theta in points])
@@ -155,24 +151,18 @@ def _parameter_scales(X: np.ndarray, y: np.ndarray) -> np.ndarray:
     return norms[0] / norms[1:]
 
 
-def _derivatives(
-    cost: Callable[..., Array], points: np.ndarray, scales: np.ndarray, data: Any
-) -> list[np.ndarray]:
+def _derivatives(cost: Callable[..., Array], points: np.ndarray, scales: np.ndarray, data: Any) -> list[np.ndarray]:
     try:
         results = [np.asarray(part) for part in _compiled_derivatives(cost, points, scales, data)]
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError):
-        raise ValueError(
-            "cost must be a JAX function that can be traced: use jax.numpy in place of numpy"
-        ) from None
+        raise ValueError("cost must be a JAX function that can be traced: use jax.numpy in place of numpy") from None
     if not np.isfinite(results[2]).all():
         raise ValueError("the cost is not finite at some of the points; pass others with points=")
     return results
 
 
 @partial(jax.jit, static_argnums=0)
-def _compiled_derivatives(
-    cost: Callable[..., Array], points: Array, scales: Array, data: Any
-) -> tuple[Array, ...]:
+def _compiled_derivatives(cost: Callable[..., Array], points: Array, scales: Array, data: Any) -> tuple[Array, ...]:
     """Gradients in the data's dtype; central differences at two step sizes, always in float64; the costs."""
     with jax.default_matmul_precision("highest"):
         costs, gradients = jax.vmap(jax.value_and_grad(lambda theta: cost(theta, *data)))(points)
@@ -230,7 +220,5 @@ def _by_hand(
 def _call(gradient: Callable[..., Array], theta: np.ndarray, data: tuple[np.ndarray, ...]) -> np.ndarray:
     result = np.asarray(gradient(theta.copy(), *(values.copy() for values in data)), np.float64)
     if result.size != theta.size:
-        raise ValueError(
-            f"gradient must return {theta.size} values, one for each entry of theta, not {result.size}"
-        )
+        raise ValueError(f"gradient must return {theta.size} values, one for each entry of theta, not {result.size}")
     return result.ravel()

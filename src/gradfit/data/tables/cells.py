@@ -15,17 +15,8 @@ TRUTHS = {"false": 0.0, "true": 1.0}
 ISO = "%Y-%m-%d"
 DATE_FORMS = (
     *(ISO, "%Y/%m/%d", "%Y.%m.%d", "%y-%m-%d", "%Y-%m", "%Y/%m", "%m/%Y"),
-    *(
-        mark.join([*order, year])
-        for year in ("%Y", "%y")
-        for order in (("%d", "%m"), ("%m", "%d"))
-        for mark in "/.-"
-    ),
-    *(
-        form.replace("%b", month)
-        for month in ("%b", "%B")
-        for form in ("%d %b %Y", "%b %d, %Y", "%b %d %Y", "%b %Y")
-    ),
+    *(mark.join([*order, year]) for year in ("%Y", "%y") for order in (("%d", "%m"), ("%m", "%d")) for mark in "/.-"),
+    *(form.replace("%b", month) for month in ("%b", "%B") for form in ("%d %b %Y", "%b %d, %Y", "%b %d %Y", "%b %Y")),
     *("%d-%b-%Y", "%d-%b-%y", "%b-%Y"),
 )
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)

@@ -14,17 +14,13 @@ from gradfit.data.tables.kinds import Survey, as_levels, as_numbers, refuse
 Parts = list[tuple[str, Any]]  # each column's name, and its numbers or levels
 
 
-def survey_columns(
-    sources: Iterable[Source], wanted: list[str], names: list[str] | None = None
-) -> dict[str, Survey]:
+def survey_columns(sources: Iterable[Source], wanted: list[str], names: list[str] | None = None) -> dict[str, Survey]:
     """Read on until every column's kind is known: seldom past the first chunk."""
     surveys = {name: Survey(name) for name in wanted}
     for source in sources if wanted else ():
         unknown = dict(zip(locate(wanted, names or column_names(source), source), wanted, strict=True))
         for chunk in source.chunks(dict.fromkeys(unknown, "text")):
-            unknown = {
-                at: name for at, name in unknown.items() if not (chunk.rows and surveys[name].see(chunk, at))
-            }
+            unknown = {at: name for at, name in unknown.items() if not (chunk.rows and surveys[name].see(chunk, at))}
             if not unknown:
                 return surveys
         wanted = list(unknown.values())
@@ -45,9 +41,7 @@ def read_columns(
             parts.append(
                 (
                     name,
-                    as_levels(cells)
-                    if kind == "text"
-                    else as_numbers(cells, chunk, name, date_forms.get(name)),
+                    as_levels(cells) if kind == "text" else as_numbers(cells, chunk, name, date_forms.get(name)),
                 )
             )
         yield chunk, parts

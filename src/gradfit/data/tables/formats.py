@@ -21,9 +21,7 @@ def is_table(source: Any) -> bool:
 
 
 def is_frame(source: Any) -> bool:
-    return any(
-        isinstance(source, getattr(sys.modules.get(name), "DataFrame", ())) for name in ("pandas", "polars")
-    )
+    return any(isinstance(source, getattr(sys.modules.get(name), "DataFrame", ())) for name in ("pandas", "polars"))
 
 
 def _is_path(source: Any) -> bool:
@@ -38,9 +36,7 @@ def open_sources(source: Any, names: Collection[str]) -> Iterator[Source]:
     paths = [os.path.expanduser(os.fsdecode(path)) for path in ([source] if _is_path(source) else source)]
     for path in paths:
         if not os.path.isfile(path):  # a pipe too: a file is read more than once
-            raise ValueError(
-                f"{path} is not a regular file" if os.path.exists(path) else f"no such file: {path}"
-            )
+            raise ValueError(f"{path} is not a regular file" if os.path.exists(path) else f"no such file: {path}")
     for path in paths:
         if path.lower().endswith((".parquet", ".pq")):
             yield ParquetFile(path)

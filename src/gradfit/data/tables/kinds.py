@@ -97,9 +97,7 @@ class Survey:
     def _note_numbering(self, cells: Cells) -> None:
         if self.kind == "number" and self.name.startswith("Unnamed: "):
             values = [*map(number, cells.labels[:100])] if isinstance(cells, Words) else cells[:100].tolist()
-            distinct = len(set(values)) == (
-                min(100, len(cells.codes)) if isinstance(cells, Words) else len(values)
-            )
+            distinct = len(set(values)) == (min(100, len(cells.codes)) if isinstance(cells, Words) else len(values))
             whole = all(value is not None and value % 1 == 0 for value in values)
             self._numbers_rows = whole and (distinct or self.name == "Unnamed: 0")
 
@@ -111,15 +109,11 @@ class Survey:
             self.date_forms = list(readings) or self.date_forms
             if not self._doubt and len(set(readings.values())) > 1:
                 code = [label(raw) for raw in cells.labels].index(text)
-                self._doubt = (
-                    f"{chunk.place(int(np.argmax(cells.codes == code)))}, column {self.name!r}: {text!r}"
-                )
+                self._doubt = f"{chunk.place(int(np.argmax(cells.codes == code)))}, column {self.name!r}: {text!r}"
 
     def date_form(self) -> str:
         if len(self.date_forms) > 1 and self._doubt:
-            raise ValueError(
-                f"{self._doubt} is a date whose day and month can't be told apart; use YYYY-MM-DD"
-            )
+            raise ValueError(f"{self._doubt} is a date whose day and month can't be told apart; use YYYY-MM-DD")
         return self.date_forms[0] if self.date_forms else ISO
 
     def why_useless(self) -> str | None:
@@ -131,12 +125,8 @@ class Survey:
             return None
         if 2 * list(self._counts.values()).count(1) > self._counts.total() + self._markers:
             return "its text differs in most rows"
-        if len(self._counts) > 1 and all(
-            len(text) < 40 and _DATE_LIKE.fullmatch(text) for text in self._counts
-        ):
-            return (
-                f"its dates, such as {next(iter(self._counts))!r}, are not in a known form such as YYYY-MM-DD"
-            )
+        if len(self._counts) > 1 and all(len(text) < 40 and _DATE_LIKE.fullmatch(text) for text in self._counts):
+            return f"its dates, such as {next(iter(self._counts))!r}, are not in a known form such as YYYY-MM-DD"
         return None
 
 
@@ -149,13 +139,9 @@ def as_numbers(cells: Cells, chunk: Chunk, name: str, date_form: str | None = No
     """NaN where a cell is missing. With a date form, days since 1970."""
     if not isinstance(cells, Words):
         if (cells.dtype.kind == "M") != bool(date_form) and (present := cells == cells).any():
-            raise refuse(
-                chunk, present, name, f"{cells[present][0]} is not a {'date' if date_form else 'number'}"
-            )
+            raise refuse(chunk, present, name, f"{cells[present][0]} is not a {'date' if date_form else 'number'}")
         return (cells - np.datetime64(0, "s")) / np.timedelta64(1, "D") if cells.dtype.kind == "M" else cells
-    values = [
-        days(text, date_form) if date_form else number(text, cells.decimal_comma) for text in cells.labels
-    ]
+    values = [days(text, date_form) if date_form else number(text, cells.decimal_comma) for text in cells.labels]
     if None in values:
         faulty = np.array([value is None for value in values])[cells.codes]
         text = cells.labels[cells.codes[np.argmax(faulty)]].strip()[:60]

@@ -78,14 +78,9 @@ def has_decimal_commas(block: bytes, separator: str) -> bool | None:
         return False
     if b"," not in block:
         return None
-    cells = re.split(
-        rb'[\s"%s]+' % re.escape(separator).encode(), block[max(0, block.find(b",") - 50) :][:100_000]
-    )
+    cells = re.split(rb'[\s"%s]+' % re.escape(separator).encode(), block[max(0, block.find(b",") - 50) :][:100_000])
     commas, points = (
-        sum(
-            bool(re.fullmatch(rb"[-+]?(?![1-9]\d{0,2}.\d{3}$)\d*%s\d+([eE][-+]?\d+)?" % mark, cell))
-            for cell in cells
-        )
+        sum(bool(re.fullmatch(rb"[-+]?(?![1-9]\d{0,2}.\d{3}$)\d*%s\d+([eE][-+]?\d+)?" % mark, cell)) for cell in cells)
         for mark in (b",", rb"\.")
     )
     return commas > points if commas or points else None

@@ -19,9 +19,7 @@ def read_features(source: Any, schema: Schema) -> Iterator[np.ndarray]:
     for table in open_sources(source, [*wanted, *schema.targets]):
         names = column_names(table) if table.header else _names_by_position(table, schema)
         dates = [column.name for column in schema.features if column.kind == "date"]
-        date_forms = {
-            name: survey.date_form() for name, survey in survey_columns([table], dates, names).items()
-        }
+        date_forms = {name: survey.date_form() for name, survey in survey_columns([table], dates, names).items()}
         for chunk, parts in read_columns(table, names, schema.features, date_forms):
             usable, _ = complete_rows(chunk, parts, "drop")
             columns = [
@@ -47,9 +45,7 @@ def _names_by_position(source: Source, schema: Schema) -> list[str]:
             return [f"x{column + 1}" for column in range(source.width)]
     if source.width == len(wanted):
         return wanted
-    raise ValueError(
-        f"{source.name} has {source.width} columns and no header; the model needs {listing(wanted)}"
-    )
+    raise ValueError(f"{source.name} has {source.width} columns and no header; the model needs {listing(wanted)}")
 
 
 def _in_levels(chunk: Chunk, column: Column, cells: Words, usable: np.ndarray | None) -> Words:

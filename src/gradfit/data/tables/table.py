@@ -42,21 +42,15 @@ class Table:
         targets = [] if y is not None else _names(target) or [_default_target(first, names)]
         chosen = [names[column] for column in locate(targets + weight_names + _names(features), names, first)]
         outputs = chosen[: len(targets + weight_names)]
-        inputs = (
-            [name for name in names if name not in outputs] if features is None else chosen[len(outputs) :]
-        )
+        inputs = [name for name in names if name not in outputs] if features is None else chosen[len(outputs) :]
         self._all_names = {name.casefold() for name in names} if features is None else None
 
         surveys = survey_columns(self._sources(), inputs + outputs)
         reasons = {name: surveys[name].why_useless() for name in inputs if features is None}
         self._left_out = {name: reason for name, reason in reasons.items() if reason}
-        self._features = [
-            Column(name, surveys[name].kind or "number") for name in inputs if not reasons.get(name)
-        ]
+        self._features = [Column(name, surveys[name].kind or "number") for name in inputs if not reasons.get(name)]
         if any(column.name == "intercept" and column.kind != "text" for column in self._features):
-            raise ValueError(
-                "column 'intercept' has the name of the constant term; rename it or leave it out"
-            )
+            raise ValueError("column 'intercept' has the name of the constant term; rename it or leave it out")
         self._columns = self._features + [
             Column(name, "date" if surveys[name].kind == "date" else "number") for name in outputs
         ]
@@ -88,9 +82,7 @@ class Table:
                 name, weights = parts[len(inputs) if self._weights_first else -1]
                 del outputs[0 if self._weights_first else -1]
                 if (negative := np.less(weights, 0)).any():
-                    raise refuse(
-                        chunk, negative, name, f"the weight {weights[np.argmax(negative)]:g} is negative"
-                    )
+                    raise refuse(chunk, negative, name, f"the weight {weights[np.argmax(negative)]:g} is negative")
             width = len(columns)
             for (name, cells), _ in zip(parts, inputs, strict=False):
                 if isinstance(cells, Words):
@@ -120,9 +112,7 @@ class Table:
         rows = 0
         for source in self._sources():
             names = column_names(source)
-            if extra := [
-                name for name in names if self._all_names and name.casefold() not in self._all_names
-            ]:
+            if extra := [name for name in names if self._all_names and name.casefold() not in self._all_names]:
                 raise ValueError(f"{source.name} has columns that {self._first.name} lacks: {listing(extra)}")
             for chunk, parts in read_columns(source, names, self._columns, self._date_forms):
                 start, rows = rows, rows + chunk.rows
@@ -152,13 +142,9 @@ def _default_target(source: Source, names: list[str]) -> str:
 
 def _beside(values: Any, name: str, source: Any) -> Frame:
     """y or weights, given as an array, a series or a frame."""
-    index, rows = (
-        getattr(data, "index", None) if hasattr(data, "iloc") else None for data in (values, source)
-    )
+    index, rows = (getattr(data, "index", None) if hasattr(data, "iloc") else None for data in (values, source))
     if index is not None and rows is not None and not index.equals(rows) and set(index) == set(rows):
-        raise ValueError(
-            f"{name} has the frame's index in another order; align it, or pass {name}.to_numpy()"
-        )
+        raise ValueError(f"{name} has the frame's index in another order; align it, or pass {name}.to_numpy()")
     if hasattr(values, "to_frame"):
         values = values.to_frame(label(values.name) or name)
     elif not is_frame(values):
@@ -167,9 +153,7 @@ def _beside(values: Any, name: str, source: Any) -> Frame:
     if len(values.shape) != 2 or not values.shape[1] or (name == "weights" and values.shape[1] > 1):
         raise ValueError(f"{name} must have a value for each row, but its shape is {values.shape}")
     frame = Frame(values, name)
-    frame.header = frame.header or (
-        [name] if frame.width == 1 else [f"y{at + 1}" for at in range(frame.width)]
-    )
+    frame.header = frame.header or ([name] if frame.width == 1 else [f"y{at + 1}" for at in range(frame.width)])
     return frame
 
 
@@ -178,9 +162,7 @@ def _check_levels(chunk: Chunk, name: str, cells: Words, spellings: dict[str, st
     for code, level in enumerate(cells.labels[1:], 1):
         key = level if cells.categorical else unicodedata.normalize("NFKC", level).casefold().rstrip(".")
         if spellings.setdefault(key, level) != level:
-            problem = (
-                f"{level!r} is also written {spellings[key]!r}; use one spelling, or names that differ more"
-            )
+            problem = f"{level!r} is also written {spellings[key]!r}; use one spelling, or names that differ more"
             raise refuse(chunk, cells.codes == code, name, problem)
         if len(spellings) > MAX_LEVELS:
             problem = f"more than {MAX_LEVELS:,} levels; leave the column out by naming the features"

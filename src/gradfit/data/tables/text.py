@@ -74,27 +74,21 @@ class TextFile:
         total = rb'(?im)^[ ",;|\t]*((?:grand )?totals?|sum):?[ "]*[,;|\t].*\d'
         above, _, last = block[-100_000:].rstrip(b' ",;|\t\r\n').rpartition(b"\n")
         if (match := re.match(total, last)) and not re.search(total, above):
-            raise ValueError(
-                f"{self.name}: the last line, {match[1].decode()!r}, is a row of totals; delete it"
-            )
+            raise ValueError(f"{self.name}: the last line, {match[1].decode()!r}, is a row of totals; delete it")
 
     def _lines(self, block: bytes, line: int) -> StringIO:
         try:
             return StringIO(block.decode())
         except UnicodeDecodeError as error:
             line += block.count(b"\n", 0, error.start)
-            raise ValueError(
-                f"{self.name}, line {line}: not UTF-8 text; save the table as CSV in UTF-8"
-            ) from None
+            raise ValueError(f"{self.name}, line {line}: not UTF-8 text; save the table as CSV in UTF-8") from None
 
     def _read_carefully(self, block: bytes, line: int, decimal_comma: bool) -> Chunk:
         reader = split(self._lines(block, line), self.separator, strict=True)
         rows, lines, start = [], [], line
         try:
             for row in reader:
-                if (
-                    self.fields == 1 or "".join(row).strip()
-                ):  # with one column, a blank line is a missing cell
+                if self.fields == 1 or "".join(row).strip():  # with one column, a blank line is a missing cell
                     if len(row := row or [""]) != self.width and self._is_ragged(row):
                         raise ValueError(
                             f"{self.name}, line {start}: {self.separator.join(row)[:60]!r} doesn't have the "
@@ -104,9 +98,7 @@ class TextFile:
                     lines.append(start)
                 start = line + reader.line_num
         except csv.Error as error:
-            raise ValueError(
-                f"{self.name}, line {start}: a quotation mark is out of place ({error})"
-            ) from None
+            raise ValueError(f"{self.name}, line {start}: a quotation mark is out of place ({error})") from None
         return Chunk(
             len(rows),
             lambda column: words([row[column] for row in rows], decimal_comma),
@@ -116,17 +108,13 @@ class TextFile:
     def _is_ragged(self, row: list[str]) -> bool:
         return len(row) < self.width or bool("".join(row[self.width :]).strip())
 
-    def _read_fast(
-        self, block: bytes, line: int, kinds: Mapping[int, str], decimal_comma: bool
-    ) -> Chunk | None:
+    def _read_fast(self, block: bytes, line: int, kinds: Mapping[int, str], decimal_comma: bool) -> Chunk | None:
         """None unless every line is one full row."""
         import polars as pl
 
         numbers = {column for column, kind in kinds.items() if kind == "number"}
         for typed in (numbers, ()) if numbers and not decimal_comma else ((),):
-            schema = {
-                str(column): pl.Float64 if column in typed else pl.String for column in range(self.fields)
-            }
+            schema = {str(column): pl.Float64 if column in typed else pl.String for column in range(self.fields)}
             try:
                 frame = pl.read_csv(block, has_header=False, schema=schema, separator=self.separator)
                 break
@@ -141,9 +129,7 @@ class TextFile:
 
         def is_blank(column: int) -> np.ndarray:
             cells = frame.to_series(column)
-            blank = (
-                cells.str.strip_chars().fill_null("") == "" if cells.dtype == pl.String else cells.is_null()
-            )
+            blank = cells.str.strip_chars().fill_null("") == "" if cells.dtype == pl.String else cells.is_null()
             return blank.to_numpy()
 
         if not all(is_blank(column).all() for column in range(self.width, self.fields)):

@@ -1,0 +1,27 @@
+"""Time gradfit beside its peers, check every answer, and print Markdown tables."""
+
+import argparse
+import importlib
+
+from bench.report import machine, markdown, write_into_docs
+
+SUITES = ("dense", "sparse", "research", "crossover", "nist", "interfaces", "commands", "scale")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (the default), or gpu")
+    parser.add_argument("--write", action="store_true", help="replace the tables and figures in docs/")
+    parser.add_argument("--quick", action="store_true", help="leave out the slow peers and the largest inputs")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - {*SUITES, "gpu"}:
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    for suite in arguments.suites or SUITES:
+        for name, rows in importlib.import_module(f"bench.{suite}").run(arguments).items():
+            table = f"{markdown(rows)}\n\n{machine()}"
+            print(f"## {name}\n\n{table}\n", flush=True)
+            if arguments.write:
+                write_into_docs(name, table)
+
+
+main()

@@ -1,0 +1,20 @@
+"""Where descent overtakes the normal equation."""
+
+import gradfit
+from bench.report import DOCS, seconds, shown
+
+
+def run(arguments):
+    table, drawn = [], []
+    for condition in (1, 10):
+        for features in (100, 500, 1_000, 2_000) if arguments.quick else (100, 500, 1_000, 2_000, 4_000):
+            data = gradfit.synthetic(40_000, features, condition=condition).arrays()
+            comparison = gradfit.compare(*data, methods=["auto", "cg", "normal"], repeats=2)
+            assert all(timing.error < 1e-7 for timing in comparison), comparison
+            row = {"40,000 rows ×": f"{features:,}", "condition": condition}
+            row |= {f"`{timing.method}`": seconds(timing.seconds) for timing in comparison}
+            table.append(shown(row | {"`cg` steps": comparison["cg"].steps}))
+            drawn += [comparison] * (condition == 1)
+    if arguments.write:
+        gradfit.plot.scaling(drawn).savefig(DOCS / "images/scaling.png", dpi=130)
+    return {"crossover": table}

@@ -1,0 +1,84 @@
+"""What research scripts do: many steps, many fits, many rates, mini-batches."""
+
+import jax
+import numpy as np
+
+import gradfit
+from bench import peers, workloads
+from bench.report import ratio, seconds, shown
+from bench.timing import error, race
+
+
+def run(arguments):
+    rows = []
+    for job in (_textbook, _bootstrap, _sweep, _mini_batches):
+        with jax.enable_x64(True):
+            label, ours, peer, theirs, check = job()
+            timed = race({"ours": ours, "theirs": theirs})
+        row = {"job": label, "gradfit": seconds(timed["ours"].seconds), "peer": peer}
+        row |= {"its time": seconds(timed["theirs"].seconds)}
+        row["speed-up"] = ratio(timed["theirs"].seconds / timed["ours"].seconds)
+        rows.append(shown(row | {"answers": check(timed["ours"].result, timed["theirs"].result)}))
+    return {"research": rows}
+
+
+def _same(ours, theirs):
+    difference = max(map(error, np.atleast_2d(ours), np.atleast_2d(theirs)))
+    assert difference < 1e-9, difference
+    return f"agree to {difference:.0e}"
+
+
+def _textbook():
+    X, y = workloads.dense(1_000_000, 10)
+    on_device = jax.device_put((X, y))
+    return (
+        "1,000 textbook steps on 1,000,000 × 10",
+        lambda: gradfit.fit(X, y, method="gd", learning_rate=0.01, tol=0, max_steps=1000).theta,
+        "jitted loop over the rows",
+        lambda: np.asarray(peers.textbook_loop(*on_device, 0.01, 1000)),
+        _same,
+    )
+
+
+def _bootstrap():
+    X, y = workloads.dense(1_000, 5)
+    draws = np.random.default_rng(0).integers(0, 1_000, (1_000, 1_000))
+    fits = jax.jit(jax.vmap(lambda X, y, rows: gradfit.descend(X[rows], y[rows]).theta, (None, None, 0)))
+    return (
+        "1,000 bootstrap fits of 1,000 × 5",
+        lambda: np.asarray(fits(X, y, draws)),
+        "scikit-learn loop",
+        lambda: np.array([peers.scikit_learn(X[rows], y[rows]) for rows in draws]),
+        _same,
+    )
+
+
+def _sweep():
+    (X, y), rates = workloads.dense(100_000, 10), np.geomspace(1e-4, 1, 100)
+    loops = jax.jit(jax.vmap(peers.textbook_loop, (None, None, 0, None)))
+    return (
+        "100 rates × 1,000 steps on 100,000 × 10",
+        lambda: np.array([model.theta for model in gradfit.sweep(X, y, rates, tol=0, max_steps=1000)]),
+        "`vmap` over that loop",
+        lambda: np.asarray(loops(X, y, rates, 1000)),
+        _same,
+    )
+
+
+def _mini_batches():
+    """gradfit is asked for the error that one epoch of SGDRegressor reaches, the peer's quickest setting."""
+    X, y = workloads.dense(1_000_000, 20)
+    exact = workloads.exact_theta(X, y)
+    reached = error(peers.sgd(X, y, epochs=1), exact)
+
+    def check(ours, theirs):
+        assert error(ours, exact) <= error(theirs, exact)
+        return f"errors {error(ours, exact):.0e} and {error(theirs, exact):.0e}"
+
+    return (
+        "mini-batch descent on 1,000,000 × 20",
+        lambda: gradfit.fit(X, y, method="sgd", tol=reached).theta,
+        "`SGDRegressor`, one epoch",
+        lambda: peers.sgd(X, y, epochs=1),
+        check,
+    )

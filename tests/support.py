@@ -1,0 +1,67 @@
+"""Data and oracles that several test files share."""
+
+from contextlib import contextmanager
+from fractions import Fraction
+
+import jax
+import numpy as np
+
+t = np.arange(100.0)
+s = t % 7
+z = (t - t.mean()) / t.std()
+
+
+def problem(rows=200, features=3, condition=3.0, noise=0.1, seed=0):
+    """Correlated columns with a chosen spectrum."""
+    rng = np.random.default_rng(seed)
+    rotation = np.linalg.qr(rng.standard_normal((features, features)))[0]
+    X = rng.standard_normal((rows, features)) * np.geomspace(1, 1 / condition, features) @ rotation
+    return X, 2 + X @ rng.standard_normal(features) + noise * rng.standard_normal(rows)
+
+
+def exact_theta(X, y, weights=None, l2=0.0, intercept=True):
+    """The normal equation in rational arithmetic, rounded once."""
+    rational = np.vectorize(lambda value: Fraction(float(value)), otypes=[object])
+    rows = rational(np.column_stack([np.ones(len(y))] * intercept + [X, y]))
+    shares = rational(np.ones(len(y)) if weights is None else weights)
+    system = rows[:, :-1].T @ (shares[:, None] * rows)
+    for j in range(intercept, len(system)):
+        system[j, j] += Fraction(l2) * shares.sum()
+    for j in range(len(system)):
+        system[j] /= system[j, j]
+        for i in range(len(system)):
+            if i != j:
+                system[i] -= system[i, j] * system[j]
+    return np.array([0.0] * (not intercept) + [float(value) for value in system[:, -1]])
+
+
+def lstsq_theta(X, y, weights=None, l2=0.0):
+    """LAPACK's answer, with the slopes of least norm."""
+    shares = np.full(len(y), 1 / len(y)) if weights is None else weights / weights.sum()
+    X_mean, y_mean, root = shares @ X, shares @ y, np.sqrt(shares)
+    rows, values = root[:, None] * (X - X_mean), root * (y - y_mean)
+    if l2:
+        rows, values = np.vstack([rows, l2**0.5 * np.eye(X.shape[1])]), np.append(values, np.zeros(X.shape[1]))
+    slopes = np.linalg.lstsq(rows, values)[0]
+    return np.append(y_mean - X_mean @ slopes, slopes)
+
+
+def distance(theta, expected):
+    return np.linalg.norm(np.asarray(theta) - expected) / np.linalg.norm(expected)
+
+
+_compilations = []
+jax.monitoring.register_event_duration_secs_listener(
+    lambda event, *_, **__: _compilations.append(event) if event.endswith("jaxpr_to_mlir_module_duration") else None
+)
+
+
+@contextmanager
+def no_compilation():
+    before = len(_compilations)
+    yield
+    assert len(_compilations) == before
+
+
+def compilations():
+    return len(_compilations)
