@@ -73,7 +73,7 @@ def test_doubled_products_keep_nine_more_digits(transform):
     X, v, w = rng.standard_normal((50, 4)) * [1, 1e8, 1e-8, 3], rng.standard_normal((4, 1)), rng.random((50, 1))
 
     def product(X, v, w):
-        return Sliced.of(X).T @ (Sliced.of(X) @ Doubled(v, 0 * v) * w)
+        return Sliced.of(X).T.dot(Sliced.of(X).dot(Doubled(v, 0 * v)) * w)
 
     result, rational = transform(product)(X, v, w), np.vectorize(Fraction, otypes=[object])
     exact = rational(X).T @ (rational(X) @ rational(v) * rational(w))

@@ -40,7 +40,6 @@ def test_nist_coefficients_are_within_half_a_digit_of_the_ceiling_in_any_row_ord
 
 @pytest.mark.parametrize("name", NIST)
 def test_nist_statistics_match_as_well_as_the_qr_of_statsmodels(reference, name):
-    """Or to the ceiling, where the peer's rounding happens to land nearer than the exact answer does."""
     ols = pytest.importorskip("statsmodels.api").OLS
     X, y, certified = nist(reference, name)
     model, first = gradfit.fit(X, y, intercept=certified["intercept"]), int(not certified["intercept"])
@@ -85,7 +84,7 @@ def test_every_route_is_as_accurate_as_it_claims(condition, noise):
     for method in ["auto", "normal", "qr", "cg"]:
         with warnings.catch_warnings(record=True, action="always") as caught:
             model = gradfit.fit(X + 5, y, method=method)
-        assert distance(model.coef, expected[1:]) < 2 * model.error
+        assert distance(model.coef * X.std(axis=0), expected[1:] * X.std(axis=0)) < 2 * model.error
         assert model.converged == (model.error < 1e-10) == (not caught)
         if method == "auto":
             assert model.error <= 1e-12

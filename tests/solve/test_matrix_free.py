@@ -1,13 +1,17 @@
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import numpy as np
 import pytest
 import scipy.sparse
 from support import distance, lstsq_theta, no_compilation, problem
 
 import gradfit
+from gradfit.core.cost import costs
+from gradfit.data.rows import as_rows
 from gradfit.solve import routes
+from gradfit.solve.operators import HostProducts, problem_of_rows
 
 ROWS, COLUMNS = 3000, 60
 
@@ -113,3 +117,16 @@ def test_new_matrices_in_several_threads_share_one_compilation(no_factor):
         models = list(pool.map(lambda pair: gradfit.fit(scipy.sparse.csr_array(pair[0]), pair[1]), problems))
     for model, (X, y) in zip(models, problems, strict=True):
         assert distance(model.theta, lstsq_theta(X, y)) < 1e-9
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+def test_the_fused_hessian_product_is_the_one_that_autodiff_gives(intercept):
+    X, y = sparse_problem()
+    rows = as_rows(scipy.sparse.csr_array(X), y, np.linspace(0, 1, ROWS), None)
+    direction, host = np.random.default_rng(0).standard_normal((COLUMNS + 1, 1)), HostProducts(rows)
+    with jax.enable_x64(True):
+        posed = problem_of_rows(rows, 0.3, intercept, np.float64, host)
+        automatic = jax.jvp(jax.grad(lambda theta: costs(theta, posed).sum()), (0 * direction,), (direction,))[1]
+        np.testing.assert_allclose(
+            host.matrix.hessian_product(posed, jax.numpy.array(direction)), automatic, atol=1e-14
+        )

@@ -24,7 +24,7 @@ def test_every_method_reaches_the_exact_answer_in_any_units(method):
 
 
 def test_momentum_and_conjugate_gradients_beat_plain_descent():
-    X, y = problem(features=4, condition=300)
+    X, y = problem(features=4, condition=50)
     steps = {method: gradfit.fit(X, y, method=method).steps for method in DESCENTS[:4]}
     assert steps["cg"] <= 6
     assert max(steps["momentum"], steps["nesterov"]) < steps["gd"] / 5

@@ -8,9 +8,9 @@ from gradfit.core.cost import Array
 
 def gradient_sums(theta: Array, X: Array, y: Array, weights: Array | None) -> tuple[Array, Array, Array]:
     """Σ w·r and Σ w·r·x, which are ∂J/∂θ₀ and ∂J/∂θⱼ times Σ w; then Σ w·r². Here r = h(x) − y."""
-    residual = X @ theta[1:] + theta[:1] - y
+    residual = X.dot(theta[1:]) + theta[:1] - y  # unlike @, dot lets other threads run however small the result
     weighted = residual if weights is None else residual * weights
-    return weighted.sum(axis=0), X.T @ weighted, (weighted * residual).sum(axis=0)
+    return weighted.sum(axis=0), X.T.dot(weighted), (weighted * residual).sum(axis=0)
 
 
 def hessian(X: Array, weights: Array, l2: float) -> Array:

@@ -1,6 +1,7 @@
 """How sharply the cost bends, and the Newton step of a loss that isn't squared."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +43,8 @@ def for_batches(curvature: Curvature, problem: Problem, coordinates: Coordinates
 
 
 def hessian_product(problem: Problem, loss: Loss, theta: Array) -> Callable[[Array], Array]:
+    if loss is squared and hasattr(problem.X, "hessian_product"):  # the same map, at one read of X instead of two
+        return partial(problem.X.hessian_product, problem)
     return jax.linearize(jax.grad(lambda theta: costs(theta, problem, loss).sum()), theta)[1]
 
 

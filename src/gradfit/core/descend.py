@@ -1,5 +1,6 @@
 """The whole fit as a pure function, with implicit derivatives."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,8 @@ from gradfit.core.loop import Descent, Loop, Task
 from gradfit.core.options import DIRECT, Options, Recipe, Settings, default_tol
 from gradfit.core.preconditioning import Geometry, reciprocal, target_scale
 from gradfit.core.status import Status
+
+_GROUP_VALUES = 2**18
 
 
 def descend(X: Array, y: Array, *, weights: Array | None = None, **options: Any) -> Descent:
@@ -53,7 +56,7 @@ def _descend(recipe: Recipe, intercept: bool, problem: Problem, settings: Settin
     with jax.default_matmul_precision("highest"):
         rows, settings = jax.lax.stop_gradient((problem, settings))
         features = rows.X.shape[1]
-        mean, factor, rounding = _compress(rows)
+        mean, factor, rounding = _compress_in_groups(rows)
         geometry, is_unique, amplification = _geometry(mean, factor, rows, intercept)
         if is_compressed := recipe.loss is squared and not recipe.batch_size:
             rows = compressed_problem(mean, factor, features, rows.l2, intercept)
@@ -85,24 +88,42 @@ def _compress(problem: Problem) -> tuple[Array, Array, Array]:
     """The means, the factor and its rounding: by Cholesky where that keeps enough digits, and otherwise by QR."""
     features, weights = problem.X.shape[1], problem.weights
     heaviest = 0 if weights is None else weights.argmax()
-    rows = jnp.concatenate([problem.X, problem.y], axis=1)
-    shares = (jnp.ones_like(problem.y[:, :1]) if weights is None else weights) / problem.total
-    offset = shares[:, 0] @ (rows - rows[heaviest])  # measured from a row, so a constant column is exactly 0
-    mean, rows = rows[heaviest] + offset, (rows - rows[heaviest] - offset) * jnp.sqrt(shares)
-    covariance = rows.T @ rows
+    # Measured from one of its rows, a constant column is exactly 0, and an offset costs no digits.
+    origin = jnp.concatenate([problem.X[heaviest], problem.y[heaviest]])
+    root = 1 if weights is None else weights**0.5
+    X, y = root * (problem.X - origin[:features]), root * (problem.y - origin[features:])
+    offset = jnp.concatenate([(root * X).sum(axis=0), (root * y).sum(axis=0)]) / problem.total
+    products = jnp.block([[X.T @ X, X.T @ y], [(X.T @ y).T, y.T @ y]]) / problem.total
+    moment, covariance = products.diagonal(), products - offset[:, None] * offset
     factor, inverse = factor_of_covariance(covariance, features)
-    limits, variance = jnp.finfo(rows.dtype), covariance.diagonal()
-    rounding = GRAM_ROUNDING * limits.eps
+    limits, variance = jnp.finfo(X.dtype), covariance.diagonal()
+    rounding = GRAM_ROUNDING * limits.eps * (moment / variance).max()
     loss = rounding * (variance[:features, None] * inverse**2).sum()
-    is_sound = (loss < default_tol(rows.dtype) / 5) & (variance > limits.tiny / limits.eps).all()
+    is_sound = (loss < default_tol(X.dtype) / 5) & (variance > limits.tiny / limits.eps).all()
+    is_sound &= jnp.isfinite(factor).all()
 
     def by_qr(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        exact = factor_of_rows(jnp.where(carry[1], 0, rows), features)  # uses the carry, or XLA would hoist it
+        centred = (jnp.concatenate([X, y], axis=1) - root * offset) / problem.total**0.5
+        exact = factor_of_rows(jnp.where(carry[1], 0, centred), features)  # uses the carry, or XLA would hoist it
         return jnp.pad(exact, ((0, features + 1 - len(exact)), (0, 0))), jnp.array(True)
 
     # Under vmap a cond runs both branches, where a while_loop runs only if some problem needs it.
-    is_sound &= jnp.isfinite(factor).all()
-    return mean, jax.lax.while_loop(lambda carry: ~carry[1], by_qr, (factor, is_sound))[0], is_sound * rounding
+    factor, _ = jax.lax.while_loop(lambda carry: ~carry[1], by_qr, (factor, is_sound))
+    return origin + offset, factor, jnp.where(is_sound, rounding, 0)
+
+
+_compress_in_groups = jax.custom_batching.custom_vmap(_compress)
+
+
+@_compress_in_groups.def_vmap
+def _in_groups(count: int, is_batched: Any, problem: Problem) -> tuple[Any, Any]:
+    """Under vmap, a few problems at a time: their copies then stay in the cache, which is three times faster."""
+
+    def member(index: Array) -> Any:
+        return _compress(jax.tree.map(lambda values, many: values[index] if many else values, problem, is_batched[0]))
+
+    size = max(_GROUP_VALUES // math.prod(problem.X.shape[-2:]), 1)
+    return jax.lax.map(member, jnp.arange(count), batch_size=size), (True, True, True)
 
 
 def _geometry(mean: Array, factor: Array, problem: Problem, intercept: bool) -> tuple[Geometry, Array, Array]:

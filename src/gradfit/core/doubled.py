@@ -62,7 +62,7 @@ class Sliced:
     def T(self) -> "Sliced":
         return Sliced(tuple(part.T for part in self.slices), self.right, self.left)
 
-    def __matmul__(self, other: Doubled) -> Doubled:
+    def dot(self, other: Doubled) -> Doubled:
         a1, a2, a3 = self.slices
         high = other.high * self.right
         scale = _column_scale(high)

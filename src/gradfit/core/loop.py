@@ -77,9 +77,9 @@ class Loop:
             problem._replace(y=problem.y / self.unit),
             geometry._replace(y_scale=geometry.y_scale / self.unit),
         )
-        # Rows that are at hand are centred outright, so that no offset has to cancel in the gradient.
+        # Once the rows themselves are centred, no offset has to cancel in the gradient.
         self.user_geometry, self.uncentred = geometry, geometry.coordinates("none")
-        if recipe.precondition != "none" and geometry.root is not None and isinstance(problem.X, jax.Array):
+        if recipe.precondition != "none" and recipe.centres:
             self.uncentred = self.uncentred._replace(shift=geometry.mean)
             problem = problem._replace(X=problem.X - problem.ones * geometry.mean)
             geometry = geometry._replace(mean=jnp.zeros_like(geometry.mean))
@@ -149,7 +149,8 @@ class Loop:
 
     def _update(self, state: State, problem: Problem) -> tuple[Array, Any]:
         def hessian_product(direction: Array) -> Array:
-            return jax.jvp(lambda phi: self._evaluate(phi, problem)[1], (state.phi,), (direction,))[1]
+            product = curvature.hessian_product(problem, squared, self.coordinates.theta(state.phi))
+            return self.coordinates.gradient(product(self.coordinates.theta(direction)))
 
         updates, optimizer = optimizers.build(self.recipe, self.settings, state.curvature).update(
             state.gradient,

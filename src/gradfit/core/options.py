@@ -28,6 +28,7 @@ class Recipe(NamedTuple):
     stop: str
     batch_size: int | None
     history_points: int
+    centres: bool = True  # whether to subtract the means from X itself, which copies it
 
 
 class Settings(NamedTuple):

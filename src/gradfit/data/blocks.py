@@ -58,6 +58,8 @@ def fold(
 
 def in_threads(work: Callable[[Iterable[Any]], Any], items: Sequence[Any]) -> list[Any]:
     """Give each thread one run of the items and one BLAS thread, which beats BLAS's own threading."""
+    if len(items) == 1:
+        return [work(items)]
     cancelled = threading.Event()
 
     def share(index: int) -> Iterator[Any]:

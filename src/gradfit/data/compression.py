@@ -1,6 +1,7 @@
 """Rows to their triangular factor: from shifted Gram blocks where conditioning allows, by QR where it doesn't."""
 
 import math
+import operator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,10 +9,10 @@ import jax
 import numpy as np
 
 from gradfit.core.cost import Array
-from gradfit.core.factor import GRAM_ROUNDING, factor_of_covariance, factor_of_rows
+from gradfit.core.factor import GRAM_ROUNDING, column_norms, factor_of_covariance, factor_of_rows
 from gradfit.data.blocks import CACHE_VALUES, fold, shifted
 from gradfit.data.compressed import Compressed
-from gradfit.data.rows import Rows, is_sparse
+from gradfit.data.rows import Rows
 from gradfit.limits import MAX_COLUMNS
 
 FINAL_LOSS = 1e-12  # the relative error in theta that Gram products may cause when nothing corrects it
@@ -45,20 +46,12 @@ def by_gram(rows: Rows, allowed_loss: float, dtype: Any = np.float64) -> Compres
     _check_size(rows)
     if rows.used <= n:
         return None
-    origin = find_origin(rows)
-    kernel = _products if dtype == np.float64 else _single_products
-    block_values = CACHE_VALUES * (4 if n < 3 else 1)
-    xx, yx, yy, x, y = fold(rows, kernel, origin, least_rows=min(16 * n, 4096), block_values=block_values)
     with np.errstate(all="ignore"):
-        offset = np.concatenate([x, y]) / rows.weight
-        covariance = np.empty((len(offset), len(offset)))
-        covariance[:n, :n], covariance[n:, :n], covariance[:n, n:], covariance[n:, n:] = xx, yx, yx.T, yy
-        covariance /= rows.weight
+        point, offset, covariance = _second_moments(rows, dtype)
         moment = covariance.diagonal().copy()
         covariance -= offset[:, None] * offset
         variance, limits = covariance.diagonal(), np.finfo(dtype)
         is_in_range = (variance > limits.tiny / limits.eps) & (variance < np.inf)
-        point = origin.joined(rows)
         if not is_in_range.all() and not _are_constant(rows, ~is_in_range, moment, point):
             return None
         rounding = GRAM_ROUNDING * float(limits.eps * (moment[is_in_range] / variance[is_in_range]).max(initial=1))
@@ -115,24 +108,55 @@ def amplification(spread: np.ndarray, whitener: np.ndarray) -> float:
 
 
 def find_origin(rows: Rows) -> Origin:
-    """The mean of a few rows, measured from one of them so that a constant column's is exact."""
+    with np.errstate(all="ignore"):
+        mean, sample, shares = _sample(rows)
+        is_far = ~(abs(mean) <= 2 * column_norms(shares[:, None] ** 0.5 * (sample - mean)))
+    n = rows.features
+    return Origin(mean[:n] if is_far[:n].any() else None, mean[n:] if is_far[n:].any() else None)
+
+
+def _sample(rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The mean of a few rows of [X y], those rows, and their shares of it."""
+    step = len(rows) // _SAMPLE_ROWS | 1
     heaviest = 0 if rows.weights is None else int(rows.weights.argmax())
     if isinstance(rows.X, jax.Array):  # a strided read could gather the shards
         X, y, weights = rows.block(heaviest, heaviest + _SAMPLE_ROWS)
     else:
-        index = np.arange(heaviest, heaviest + len(rows), len(rows) // _SAMPLE_ROWS | 1) % len(rows)
-        X, y = rows.X[index].toarray() if is_sparse(rows.X) else rows.X[index], rows.y[index]
-        weights = None if rows.weights is None else rows.weights[index]
-    with np.errstate(all="ignore"):
-        sample = np.concatenate([X, y], axis=1, dtype=np.float64)
-        shares = np.full(len(X), 1 / len(X)) if weights is None else weights[:, 0] / weights.sum(dtype=np.float64)
-        deviations = sample - sample[0]
-        offset = shares @ deviations
-        mean = sample[0] + offset
-        is_far = mean**2 > 4 * (shares @ deviations**2 - offset**2)
-        is_far |= (mean != 0) & ~(abs(np.log(abs(mean))) < 300)  # where the squares above are out of range
-    n = rows.features
-    return Origin(mean[:n] if is_far[:n].any() else None, mean[n:] if is_far[n:].any() else None)
+        X, y, weights = rows.block(heaviest % step, len(rows), step)
+    sample = np.concatenate([X, y], axis=1, dtype=np.float64)
+    shares = np.full(len(X), 1 / len(X)) if weights is None else weights[:, 0] / weights.sum(dtype=np.float64)
+    anchor = sample[shares.argmax()]  # measured from a row, a constant column's mean is exact
+    return anchor + shares @ (sample - anchor), sample, shares
+
+
+def _second_moments(rows: Rows, dtype: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """An origin, and the weighted means of the columns of [X y] about it and of their products."""
+    n, width = rows.features, rows.features + rows.y.shape[1]
+    is_contiguous = isinstance(rows.X, np.ndarray) and rows.X.flags.c_contiguous
+    is_narrow = width <= (12 if is_contiguous else 24) and n > 1
+    if rows.on_host and dtype == np.float64 and (is_narrow or rows.values <= CACHE_VALUES):
+        origin = _sample(rows)[0]
+        products = fold(rows, _stacked_products, origin[:, None])[0] / rows.weight
+        return origin, products[:, 0], products[:, 1:]
+    far = find_origin(rows)
+    kernel = _products if dtype == np.float64 else _single_products
+    block_values = CACHE_VALUES * (4 if n < 3 else 1)
+    xx, yx, yy, x, y = fold(rows, kernel, far, least_rows=min(8 * n, 4096), block_values=block_values)
+    products = np.empty((width, width))
+    products[:n, :n], products[n:, :n], products[:n, n:], products[n:, n:] = xx, yx, yx.T, yy
+    products /= rows.weight
+    return far.joined(rows), np.concatenate([x, y], dtype=np.float64) / rows.weight, products
+
+
+def _stacked_products(X: np.ndarray, y: np.ndarray, weights: np.ndarray | None, origin: np.ndarray) -> tuple[Array]:
+    """With few columns, BLAS is faster on one transposed copy of [1 X y] than on five separate products."""
+    n, columns = X.shape[1], np.empty((1 + len(origin), len(X)))
+    columns[0] = 1
+    np.subtract(X.T, origin[:n], out=columns[1 : n + 1])
+    np.subtract(y.T, origin[n:], out=columns[n + 1 :])
+    if weights is not None:
+        columns *= np.sqrt(weights.T, dtype=np.float64)
+    return (np.dot(columns[1:], columns.T),)
 
 
 def _weighted(X: Array, y: Array, weights: Array | None, origin: Origin, dtype: Any) -> tuple[Array, Array, Array]:
@@ -146,13 +170,15 @@ def _weighted(X: Array, y: Array, weights: Array | None, origin: Origin, dtype: 
 
 def _products(X: Array, y: Array, weights: Array | None, origin: Origin, dtype: Any = np.float64) -> tuple[Array, ...]:
     ones, X, y = _weighted(X, y, weights, origin, dtype)
-    dot = X.__array_namespace__().dot
+    # NumPy's dot lets other threads run where matmul may not, but it copies a block that isn't contiguous.
+    dot = np.dot if isinstance(X, np.ndarray) and X.flags.forc else operator.matmul
     return dot(X.T, X), dot(y.T, X), dot(y.T, y), dot(ones, X), dot(ones, y)
 
 
 def _single_products(X: Array, y: Array, weights: Array | None, origin: Origin) -> tuple[Array, ...]:
-    """Twice as fast, and good enough for a preconditioner."""
-    return tuple(part.astype(np.float64) for part in _products(X, y, weights, origin, np.float32))
+    """Twice as fast, and good enough for a preconditioner. The one large result also adds up in float32."""
+    xx, *others = _products(X, y, weights, origin, np.float32)
+    return xx, *(part.astype(np.float64) for part in others)
 
 
 def _sums(X: Array, y: Array, weights: Array | None, origin: Origin) -> tuple[Array, ...]:

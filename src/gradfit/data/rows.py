@@ -56,10 +56,11 @@ class Rows:
         """A row of zero weight is as good as absent."""
         return len(self) if self.weights is None else int((self.weights > 0).sum())
 
-    def block(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
-        """Some rows as dense NumPy arrays."""
-        weights = None if self.weights is None else _host_rows(self.weights, start, stop)
-        return _host_rows(self.X, start, stop), _host_rows(self.y, start, stop), weights
+    def block(self, start: int, stop: int, step: int = 1) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """Some rows as dense NumPy arrays. Only host arrays take a step."""
+        span = slice(start, stop, step)
+        weights = None if self.weights is None else _host_rows(self.weights, span)
+        return _host_rows(self.X, span), _host_rows(self.y, span), weights
 
     def copy(self) -> "Rows":
         weights = None if self.weights is None else self.weights.copy()
@@ -150,26 +151,27 @@ def _require_exact_enough(name: str, integers: np.ndarray) -> None:
             )
 
 
-def _host_rows(values: Any, start: int, stop: int) -> np.ndarray:
+def _host_rows(values: Any, span: slice) -> np.ndarray:
     if isinstance(values, np.ndarray):
-        return values[start:stop]
+        return values[span]
     if isinstance(values, jax.Array):
-        return np.asarray(take_rows(values, start, min(stop, len(values))))
-    return values[start:stop].toarray()
+        return np.asarray(take_rows(values, span.start, min(span.stop, len(values))))
+    return values[span].toarray()
 
 
 def _require_finite(name: str, values: Any, first_row: int, allow_nan: bool = False) -> None:
     step = values.shape[0] if is_sparse(values) else max(2**20 // values.shape[1], 1)
     for start in range(0, values.shape[0], max(step, 1)):
-        block: Any = values.tocoo() if is_sparse(values) else _host_rows(values, start, start + step)
+        block: Any = values.tocoo() if is_sparse(values) else _host_rows(values, slice(start, start + step))
         entries = block.data if is_sparse(values) else block
         is_bad = np.isinf(entries) if allow_nan else ~np.isfinite(entries)
         if is_bad.any():
             at = np.unravel_index(is_bad.argmax(), is_bad.shape)
             row, column = (block.row[at], block.col[at]) if is_sparse(values) else at
             where = f"row {first_row + start + row}" + f", column {column}" * (values.shape[1] > 1)
-            remedy = "; missing='drop' leaves such rows out" if np.isnan(entries[at]) else ""
-            raise ValueError(f"{name} has a non-finite value ({entries[at]}) at {where}{remedy}")
+            if np.isnan(entries[at]):
+                raise ValueError(f"{name} has NaN at {where}; missing='drop' leaves such rows out")
+            raise ValueError(f"{name} has an infinite value at {where}")
 
 
 def _without_missing(rows: Rows) -> Rows:

@@ -158,7 +158,7 @@ def _polished(root: np.ndarray, rows: Rows) -> np.ndarray:
     """The whitened rows, formed in doubled precision, show how far from exact the root is."""
     X, _, weights = rows.block(0, len(rows))
     shares = (np.ones((len(rows), 1)) if weights is None else weights.astype(np.float64)) / rows.weight
-    whitened = (Sliced.of(X * (shares > 0) * np.float64(1)) @ Doubled(root[1:], 0 * root[1:]) + root[:1]).high
+    whitened = (Sliced.of(shifted(X, None) * (shares > 0)).dot(Doubled(root[1:], 0 * root[1:])) + root[:1]).high
     return root @ np.linalg.inv(np.linalg.cholesky(whitened.T @ (shares * whitened)).T)
 
 

@@ -55,7 +55,7 @@ def survey(rows: Rows, problem: Problem, l2: float, intercept: bool, most_steps:
     settings = options.settings((n + 1, len(unit)), dtype, 0)
     task = jax.device_put(Task(problem._replace(y=problem.y * 0), geometry, settings))
     sizes, betas = [], []
-    for state, _, _ in stretches(options.recipe(len(rows), n + 1), task, longest=1):
+    for state, _, _ in stretches(options.recipe(len(rows), n + 1)._replace(centres=False), task, longest=1):
         left, gradient = np.asarray(state.phi)[:, 0] * varies, np.asarray(state.gradient)[:, 0]
         if size := np.asarray(state.optimizer.step_size)[0]:
             sizes.append(size)

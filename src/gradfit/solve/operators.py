@@ -2,9 +2,9 @@
 
 import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -12,42 +12,60 @@ import numpy as np
 from jax.custom_derivatives import linear_call
 from jax.experimental.buffer_callback import buffer_callback
 
+from gradfit.core.by_hand import gradient_sums
 from gradfit.core.cost import Array, Problem
-from gradfit.data.blocks import in_threads
+from gradfit.data.blocks import CACHE_VALUES, add, in_threads
 from gradfit.data.devices import beside
 from gradfit.data.rows import Rows, is_sparse
 
 _SPARSE_PARTS = 8
-_DENSE_VALUES = 2**19
 _handles = itertools.count()
 _matrices: "weakref.WeakValueDictionary[int, HostProducts]" = weakref.WeakValueDictionary()
 
 
 class HostProducts:
-    """X @ v and X.T @ v on BLAS or SciPy, in threads. It must outlive every use of its `matrix`."""
+    """Products with X on BLAS or SciPy, in threads. It must outlive every use of its `matrix`."""
 
-    def __init__(self, X: Any) -> None:
-        rows = X.shape[0]
-        size = -(-rows // _SPARSE_PARTS) if is_sparse(X) else max(_DENSE_VALUES // X.shape[1], 1)
-        if not is_sparse(X) and X.dtype == np.float64 and (X.flags.c_contiguous or X.flags.f_contiguous):
-            size = rows  # BLAS reads it as it is, on all cores
-        spans = [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
-        self._parts = [(span, _view(X, span)) for span in spans]
+    def __init__(self, rows: Rows) -> None:
+        X, count, self._weights = rows.X, len(rows), rows.weights
+        if is_sparse(X):
+            size = -(-count // _SPARSE_PARTS)
+        elif X.flags.f_contiguous and X.dtype == np.float64:
+            size = count  # blocks of rows would be scattered, so BLAS reads it whole
+        else:
+            size = max(4 * CACHE_VALUES // rows.features, 1)
+        spans = [slice(start, min(start + size, count)) for start in range(0, count, size)]
+        self._parts = [(span, _SparseRows(X, span) if is_sparse(X) else X[span]) for span in spans]
         handle = next(_handles)
         _matrices[handle] = self
         self.matrix = HostMatrix(np.int32(handle), X.shape)
 
-    def multiply(self, out: np.ndarray, vectors: np.ndarray, transposed: bool) -> None:
-        def work(parts: Iterable[tuple[slice, Any]]) -> Any:
-            if transposed:
-                return sum(part.T @ vectors[span] for span, part in parts)
-            for span, part in parts:
-                out[span] = part @ vectors
-            return None
+    def forward(self, out: np.ndarray, theta: np.ndarray) -> None:
+        def fill(span: slice, part: Any) -> tuple[()]:
+            out[span] = part.dot(theta)
+            return ()
 
-        results = in_threads(work, self._parts) if len(self._parts) > 1 else [work(self._parts)]
-        if transposed:
-            out[...] = sum(results)
+        if theta.any():
+            self._total(fill)
+        else:  # the usual start
+            out[...] = 0
+
+    def backward(self, out: np.ndarray, residual: np.ndarray) -> None:
+        (out[...],) = self._total(lambda span, part: (part.T.dot(residual[span]),))
+
+    def both(self, out: np.ndarray, theta: np.ndarray) -> None:
+        """Each block is multiplied both ways while it is in the cache."""
+        weights = self._weights
+        out[0], out[1:], _ = self._total(
+            lambda span, part: gradient_sums(theta, part, 0, None if weights is None else weights[span])
+        )
+
+    def _total(self, kernel: Callable[[slice, Any], tuple[Any, ...]]) -> tuple[Any, ...]:
+        def work(parts: Iterable[tuple[slice, Any]]) -> tuple[Any, ...]:
+            with np.errstate(all="ignore"):  # a diverging run overflows, and the loop reports that
+                return reduce(add, (kernel(span, part) for span, part in parts))
+
+        return reduce(add, in_threads(work, self._parts))
 
 
 @jax.tree_util.register_dataclass
@@ -59,31 +77,50 @@ class HostMatrix:
     shape: tuple[int, int] = field(metadata={"static": True})
 
     def __matmul__(self, theta: Array) -> Array:
-        rows, columns = self.shape
-        return linear_call(partial(_product, rows, False), partial(_product, columns, True), self.handle, theta)
+        forward, backward = partial(_call, "forward", self.shape[0]), partial(_call, "backward", self.shape[1])
+        return linear_call(forward, backward, self.handle, theta)
+
+    def hessian_product(self, problem: Problem, direction: Array) -> Array:
+        sums = _call("both", len(direction), self.handle, direction.at[0].multiply(problem.ones))
+        return sums.at[0].multiply(problem.ones) / problem.total + problem.l2 * direction.at[0].set(0)
 
 
 def problem_of_rows(rows: Rows, l2: float, intercept: bool, dtype: Any, host: HostProducts | None) -> Problem:
-    X = beside(rows.X, rows.X, dtype) if host is None else host.matrix
+    if host is not None:
+        X = host.matrix
+    else:
+        X = beside(rows.X, _aligned_copy(rows.X, dtype) if isinstance(rows.X, np.ndarray) else rows.X, dtype)
     weights = None if rows.weights is None else beside(rows.X, rows.weights, dtype)
     scalars = np.array([intercept, rows.weight, l2], dtype)
     return Problem(X, beside(rows.X, rows.y, dtype), scalars[0], weights, scalars[1], scalars[2])
 
 
-def _product(length: int, transposed: bool, handle: Array, vectors: Array) -> Array:
+def _call(product: str, length: int, handle: Array, vectors: Array) -> Array:
     # Unlike pure_callback, this copies nothing, and doesn't round to float32 in XLA's own threads.
     def callback(_: Any, out: Any, handle: Any, vectors: Any) -> None:
-        with np.errstate(all="ignore"):  # a diverging run overflows, and the loop reports that
-            _matrices[int(np.asarray(handle))].multiply(np.asarray(out), np.asarray(vectors), transposed)
+        getattr(_matrices[int(np.asarray(handle))], product)(np.asarray(out), np.asarray(vectors))
 
     return buffer_callback(callback, jax.ShapeDtypeStruct((length, vectors.shape[1]), vectors.dtype))(handle, vectors)
 
 
-def _view(X: Any, span: slice) -> Any:
-    """Slicing a sparse matrix would copy it."""
-    if not is_sparse(X):
-        return X[span]
-    part, starts = type(X)((span.stop - span.start, X.shape[1])), X.indptr[span.start : span.stop + 1]
-    part.data = X.data[starts[0] : starts[-1]].astype(np.float64, copy=False)
-    part.indices, part.indptr = X.indices[starts[0] : starts[-1]], starts - starts[0]
-    return part
+def _aligned_copy(X: np.ndarray, dtype: Any) -> np.ndarray:
+    """JAX takes over an array aligned to 64 bytes as it is. Its own copy would be three times slower."""
+    raw = np.empty(X.size * np.dtype(dtype).itemsize + 64, np.uint8)
+    copy = raw[-raw.ctypes.data % 64 :][: len(raw) - 64].view(dtype).reshape(X.shape)
+    size = max(2**20 // X.shape[1], 1)
+    spans = [slice(start, start + size) for start in range(0, len(X), size)]
+    in_threads(lambda spans: [np.copyto(copy[span], X[span]) for span in spans], spans)
+    return copy
+
+
+class _SparseRows:
+    """Some rows of a CSR matrix and their transpose, as views. SciPy would copy to slice, and again to transpose."""
+
+    def __init__(self, X: Any, span: slice) -> None:
+        starts, count = X.indptr[span.start : span.stop + 1], span.stop - span.start
+        entries = slice(starts[0], starts[-1])
+        arrays = (X.data[entries].astype(np.float64, copy=False), X.indices[entries], starts - starts[0])
+        rows = type(X)((count, X.shape[1]))
+        self.dot, self.T = rows.dot, rows.T
+        for matrix in (rows, self.T):
+            matrix.data, matrix.indices, matrix.indptr = arrays

@@ -92,7 +92,7 @@ def _gradient(
 
 
 def _total(parts: Iterable[Rows], kernel: Any, *arguments: Any) -> tuple[Any, ...]:
-    values = CACHE_VALUES // 2 if kernel is _doubled_sums else CACHE_VALUES * 2
+    values = CACHE_VALUES // 2 if kernel is _doubled_sums else CACHE_VALUES * 4
     return reduce(add, (fold(rows, kernel, *arguments, block_values=values) for rows in parts if len(rows)))
 
 

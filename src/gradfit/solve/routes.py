@@ -105,7 +105,7 @@ def _factors(rows: Rows, options: Options, dtype: Any) -> Iterator[Compressed]:
     else:
         is_large = rows.features >= _SINGLE_COLUMNS and len(rows) >= 10 * rows.features
         for precision in (np.float32, np.float64) if is_large else (np.float64,):
-            compressed = by_gram(rows, _CORRECTABLE_LOSS * (30 if precision is np.float32 else 1), precision)
+            compressed = by_gram(rows, _CORRECTABLE_LOSS * (300 if precision is np.float32 else 1), precision)
             if compressed is not None:
                 yield compressed
         yield by_qr(rows)
@@ -127,7 +127,7 @@ def _factored(compressed: Compressed, options: Options, dtype: Any) -> Route:
 
 
 def _on_rows(rows: Rows, options: Options, dtype: Any, in_place: bool) -> tuple[Problem, HostProducts | None]:
-    host = HostProducts(rows.X) if in_place and rows.on_host else None
+    host = HostProducts(rows) if in_place and rows.on_host else None
     return problem_of_rows(rows, float(options.l2), options.intercept, dtype, host), host
 
 

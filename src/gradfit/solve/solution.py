@@ -55,6 +55,9 @@ def descents(
     settings = options.settings(shape, dtype, options.default_steps(len(problem.y), has_factor))
     if route.survey and route.survey.is_singular and options.precondition is None and recipe.precondition == "scale":
         recipe = recipe._replace(precondition="centre")  # scaling would change which slopes have least norm
+    if options.needs_rows or not has_factor:
+        is_offset = (abs(geometry.mean) > 100 * geometry.spread).any()
+        recipe = recipe._replace(centres=bool(is_offset and has_factor and route.host is None))
     method = _name(options, recipe)
     if rates is not None:
         ends, limits = driver.run(recipe, Task(problem, geometry, settings._replace(learning_rate=rates)), progress)

@@ -1,0 +1,134 @@
+import csv
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gradfit.cli import main
+from gradfit.cli.cache import use_compilation_cache
+
+TABLE = "size,kind,=price\n1,a,3.1\n2,b,9.9\n3,a,7.2\n?,b,9\n5,b,16.1\n6,a,12.8\n7,b,20\n"
+FIT = ["fit", "t.csv", "--target", "=price"]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("t.csv").write_text(TABLE)
+
+    def run(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_the_demo_prints_three_fits_and_saves_a_figure(run):
+    status, out, _ = run("demo")
+    rows = {line.split()[0]: line.split()[1:] for line in out.splitlines()[1:6]}
+    assert (status, rows["intercept"], rows["steps"][0]) == (0, ["0.00505937", "-0.16000000", "-0.16000000"], "359")
+    assert Path("gradfit-demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_course_file_needs_no_option(run, reference):
+    _, out, _ = run("fit", reference / "tables/ex1data1.txt")
+    assert [line.split()[:2] for line in out.splitlines()[3:5]] == [["intercept", "-3.895781"], ["x1", "1.193034"]]
+
+
+def test_json_goes_to_stdout_and_messages_to_stderr(run):
+    status, out, err = run(*FIT, "--json")
+    result = json.loads(out)
+    assert (status, result["rows"], result["rows_dropped"], result["converged"]) == (0, 6, 1, True)
+    assert (list(result["coef"]), list(result["stderr"])) == (["size", "kind=b"], ["intercept", "size", "kind=b"])
+    assert "1 row with missing values: 1 in 'size'" in err
+
+
+@pytest.mark.parametrize("options", [[], ["--features", "size", "--l2", "1", "--method", "momentum"]])
+def test_a_fit_can_be_plotted(run, options):
+    assert run(*FIT, *options, "--plot", "fit.svg")[0] == 0
+    assert "<svg" in Path("fit.svg").read_text()
+
+
+def test_predict_writes_one_row_for_each_row(run):
+    fitted = json.loads(run(*FIT, "--json", "--save", "m.json")[1])
+    status, out, err = run("predict", "m.json", "t.csv", "--interval", "0.9")
+    header, *rows = csv.reader(out.splitlines())
+    assert (status, header, len(rows)) == (0, ["predicted_=price", "lower_=price", "upper_=price"], 7)
+    assert float(rows[0][1]) < float(rows[0][0]) == fitted["intercept"] + fitted["coef"]["size"] < float(rows[0][2])
+    assert (rows[3], "1 row" in err) == (["NaN"] * 3, True)
+    run("predict", "m.json", "t.csv", "--interval", "0.9", "--output", "p.csv")
+    assert Path("p.csv").read_text() == out
+
+
+@pytest.mark.filterwarnings("default::gradfit.ConvergenceWarning")
+def test_not_converging_warns_and_fails(run):
+    status, _, err = run(*FIT, "--learning-rate", "0.001", "--max-steps", "5")
+    assert status == 1
+    assert err.startswith("gradfit: warning: not converged")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["fit", "t.csv"], "size"),
+        (["fit", "t.csv", "--target", "prize"], "=price"),
+        (["fit", "absent.csv"], "absent.csv"),
+        (["fit"], "FILE"),
+        ([*FIT, "--learning-rate", "5"], "largest stable"),
+        ([*FIT, "--l2", "much"], "--l2"),
+        ([*FIT, "--method", "magic"], "method must be"),
+        ([*FIT, "--level", "95"], "probability"),
+        ([*FIT, "--save", "t.csv"], "overwrite"),
+        ([*FIT, "--plot", "no/such/folder.png"], "can't write"),
+        (["predict", "t.csv", "t.csv"], "not a gradfit model"),
+        (["predict", "absent.json", "t.csv"], "absent.json"),
+        (["verify", "--gradient", "absent.py:f"], "absent.py"),
+        (["bench", "--rows", "1e14"], "won't fit in memory"),
+        ([], "COMMAND"),
+    ],
+)
+def test_a_mistake_is_one_clear_line(run, arguments, message):
+    status, out, err = run(*arguments)
+    assert (status, out, len(err.splitlines())) == (2, "", 1)
+    assert message in err
+    assert Path("t.csv").read_text() == TABLE
+
+
+def test_verify_fails_on_a_mismatch(run):
+    Path("mine.py").write_text("def gradient(theta, X, y):\n    return theta\n")
+    assert run("verify")[0] == run("verify", "t.csv", "--target", "=price", "--dtype", "float32")[0] == 0
+    status, out, _ = run("verify", "--gradient", "mine.py:gradient")
+    assert (status, "MISMATCH: Your gradient" in out) == (1, True)
+
+
+def test_bench_reports_each_size_and_method(run):
+    arguments = ["--rows", "200", "1e3", "--features", "3", "--methods", "cg", "normal", "--repeats", "1"]
+    report = json.loads(run("bench", *arguments, "--json", "--plot", "scaling.png")[1])
+    assert [(size["rows"], [m["error"] < 1e-8 for m in size["methods"]]) for size in report] == [
+        (200, [True, True]),
+        (1000, [True, True]),
+    ]
+    assert Path("scaling.png").exists()
+
+
+def test_help_loads_no_numerical_library():
+    command = [sys.executable, "-X", "importtime", "-m", "gradfit", "fit", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "examples:" in result.stdout
+    assert "numpy" not in result.stderr
+
+
+@pytest.mark.skipif(not hasattr(os, "getuid"), reason="needs POSIX permissions")
+@pytest.mark.parametrize(("mode", "is_used"), [(0o700, True), (0o777, False)])
+def test_the_compilation_cache_must_be_private(tmp_path, monkeypatch, mode, is_used):
+    monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": str(tmp_path)})
+    (tmp_path / "gradfit").mkdir()
+    (tmp_path / "gradfit").chmod(mode)
+    use_compilation_cache()
+    assert ("JAX_COMPILATION_CACHE_DIR" in os.environ) == is_used

@@ -1,0 +1,39 @@
+"""The examples in the manual and in the docstrings run."""
+
+import doctest
+import inspect
+import re
+from pathlib import Path
+
+import jax
+import pytest
+
+import gradfit
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in blocks(page):
+        exec(compile(block, page.name, "exec"), names)
+    assert not jax.config.jax_enable_x64
+
+
+@pytest.mark.parametrize("name", [name for name in gradfit.__all__ if ">>>" in inspect.getdoc(getattr(gradfit, name))])
+def test_a_docstring_gives_what_it_shows(name):
+    function = getattr(gradfit, name)
+    test = doctest.DocTestParser().get_doctest(function.__doc__, dict(function.__globals__), name, None, 0)
+    assert doctest.DocTestRunner().run(test).failed == 0
+
+
+def test_every_local_link_leads_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^):#]+)[#)]", page.read_text("utf-8"))]
+    assert [link for page, link in links if not (page.parent / link).exists()] == []
