@@ -1,11 +1,14 @@
 """Timing on a noisy machine, and what the machine can do at best."""
 
 import os
+import re
 import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +28,7 @@ def race(calls, rounds=5, budget=2.0):
     for _ in range(rounds + 1):
         for name, call in calls.items():
             past = times[name]
-            if len(past) > 1 and sum(past[1:]) > 2 * budget or len(past) == 1 and past[0] > 5 * budget:
+            if (len(past) > 1 and sum(past[1:]) > 2 * budget) or (len(past) == 1 and past[0] > 5 * budget):
                 continue
             count = max(int(0.05 / past[-1]), 1) if past else 1  # a brief call is timed in a batch
             time.sleep(_PAUSE)
@@ -37,15 +40,18 @@ def race(calls, rounds=5, budget=2.0):
 
 
 def process(*command):
-    """Run a command to its end. Returns its output and its peak resident memory in bytes."""
+    """Run a command to its end. Returns its output and its peak resident memory in bytes, on Linux."""
     with tempfile.TemporaryFile("w+") as output:
-        child = subprocess.Popen([str(part) for part in command], stdout=output)
-        _, status, usage = os.wait4(child.pid, 0)
-        child.returncode = os.waitstatus_to_exitcode(status)
+        child, peak = subprocess.Popen([str(part) for part in command], stdout=output), 0
+        while child.poll() is None:  # getrusage would count this process's memory as the child's
+            with suppress(OSError):
+                found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text())
+                peak = int(found[1]) * 1024 if found else peak
+            time.sleep(0.005)
         if child.returncode:
             raise subprocess.CalledProcessError(child.returncode, command)
         output.seek(0)
-        return output.read(), usage.ru_maxrss * 1024
+        return output.read(), peak
 
 
 def error(theta, exact):

@@ -44,3 +44,20 @@ def exact_theta(X, y):
         slopes += scipy.linalg.cho_solve(factor, sum((b - A @ slopes) @ A for A, b in blocks()))
     residual_mean = sum((b - A @ slopes).sum() for A, b in blocks()) / len(X)
     return np.append(y_mean - X_mean @ slopes + residual_mean, slopes)
+
+
+def table(path, rows, features):
+    """A CSV or Parquet file with a header, written a million rows at a time."""
+    import polars as pl
+
+    names, rng = [*(f"x{j}" for j in range(features)), "y"], np.random.default_rng(0)
+    slopes = rng.standard_normal(features)
+
+    def frames(*_):
+        for start in range(0, rows, 10**6):
+            X = rng.standard_normal((min(10**6, rows - start), features))
+            yield pl.DataFrame(np.c_[X, 1 + X @ slopes + rng.standard_normal(len(X))], names, orient="row")
+
+    source = pl.io.plugins.register_io_source(frames, schema=dict.fromkeys(names, pl.Float64))
+    (source.sink_csv if path.suffix == ".csv" else source.sink_parquet)(path)
+    return path

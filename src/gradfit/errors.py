@@ -9,6 +9,10 @@ class DivergenceError(ArithmeticError):
         self.stable_rate = stable_rate
 
 
+class EmptyTableError(ValueError):
+    """A table has a header and nothing else. That is a fault, unless other processes bring rows."""
+
+
 class ConvergenceWarning(UserWarning):
     """The fit ended before the estimated error in theta was within `tol`."""
 

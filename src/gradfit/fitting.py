@@ -2,8 +2,8 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from gradfit.data.devices import find_device
 from gradfit.data.rows import Rows
 from gradfit.data.sources import Data, Source, compressed_parts
 from gradfit.data.streams import Stream
-from gradfit.errors import ConvergenceWarning, DivergenceError, RankWarning
+from gradfit.errors import ConvergenceWarning, DivergenceError, EmptyTableError, RankWarning
 from gradfit.model import Model
 from gradfit.model.evidence import Evidence
 from gradfit.solve.refinement import SMALL_VALUES
@@ -24,6 +24,7 @@ from gradfit.solve.solution import Solution, solve
 _READING = ("weights", "target", "features", "missing")
 _RUNNING = ("device", "dtype", "distributed", "progress")
 _KNOWN = frozenset((*_READING, *_RUNNING, *(field.name for field in fields(Options))))
+_DEFAULTS = Options()
 
 
 def fit(X: Any, y: Any = None, **options: Any) -> Model:
@@ -121,7 +122,8 @@ def opened(X: Any, y: Any, given: dict[str, Any]) -> Iterator[Job]:
 
 
 def _job(X: Any, y: Any, given: dict[str, Any]) -> Job:
-    options = Options(**{name: value for name, value in given.items() if name not in _READING + _RUNNING})
+    chosen = {name: value for name, value in given.items() if name not in _READING + _RUNNING}
+    options = Options(**chosen) if chosen else _DEFAULTS
     dtype = np.dtype(given.get("dtype") or np.float64)
     check_choice("dtype", dtype.type, (np.float64, np.float32))
     if given.get("distributed") and options.needs_rows:
@@ -137,11 +139,14 @@ def _job_across_hosts(X: Any, y: Any, given: dict[str, Any]) -> Job:
     local: list[Job] = []
 
     def parts() -> Iterator[Compressed]:  # lazy, so that every kind of bad input reaches the other processes
-        local.append(_job([] if X is None else X, y, given))
+        with suppress(EmptyTableError):
+            local.extend([] if X is None else [_job(X, y, given)])
+        if not local:  # this process brings no rows
+            local.append(_job([], None, {**given, "weights": None}))
         yield from compressed_parts(local[0].data, local[0].progress)
 
     total = hosts.merged_across_hosts(parts())
-    return Job(total, local[0].options, local[0].dtype, local[0].progress)
+    return replace(local[0], data=total)
 
 
 def _home(data: Data) -> Any:

@@ -64,6 +64,7 @@ def test_unequal_shares_give_everyone_the_same_model_and_bad_input_ends_everyone
 frame = pd.read_pickle("frame.pickle")
 attempt(frame[300:] if me else frame[:300], target="y")
 attempt(frame if me else None, target="y")
+attempt(frame[:0] if me else frame, target="y")
 attempt([([1, 2, 3], [1, np.nan, 3])] if me else endless)
 attempt(frame, target="y", l2=-me)
 """
@@ -72,8 +73,8 @@ attempt(frame, target="y", l2=-me)
         for _, out, _ in scripts(tmp_path, body)
     ]
     assert results[0] == results[1]
-    unequal, one_empty, bad_value, bad_option = results[0]
-    np.testing.assert_allclose([unequal, one_empty], [gradfit.fit(FRAME, target="y").theta] * 2, rtol=1e-10)
+    *thetas, bad_value, bad_option = results[0]
+    np.testing.assert_allclose(thetas, [gradfit.fit(FRAME, target="y").theta] * 3, rtol=1e-10)
     assert bad_value.startswith("process 1: y has NaN at row 1")
     assert bad_option.startswith("process 1: l2")
 

@@ -1,6 +1,7 @@
 """The `gradfit` command. Each subcommand parses, calls the library and prints; JAX loads only once one runs."""
 
 import argparse
+import gc
 import os
 import sys
 import warnings
@@ -56,7 +57,13 @@ def launch() -> NoReturn:
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if "bench" not in sys.argv[1:2]:  # it reports compile times
         use_compilation_cache()
-    sys.exit(main())
+    gc.set_threshold(100_000)  # importing JAX makes objects by the million, and next to no garbage
+    status = main()
+    if "gradfit.data.hosts" in sys.modules or "verify" in sys.argv[1:2]:  # peers or a user's script must wind down
+        sys.exit(status)
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    os._exit(status)  # all is written; taking JAX apart would add a quarter to a short run
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -8,7 +8,9 @@ examples:
 
 import argparse
 import json
+import os
 import sys
+from typing import Any
 
 import gradfit
 from gradfit.cli.arguments import TABLE_OPTIONS, add_table_arguments, check_outputs, count, given
@@ -58,12 +60,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    is_first = _join(arguments)
-    if not (arguments.files or arguments.distributed):
+    cluster = (arguments.coordinator, arguments.processes, arguments.process_id)
+    arguments.distributed |= cluster != (None, None, None)
+    options = {"history": bool(arguments.plot), **given(arguments, _OPTIONS)}
+    if arguments.distributed:
+        model, is_first = _fit_together(arguments, cluster, options)
+    elif not arguments.files:
         raise ValueError("name a FILE to fit")
-    if is_first:
+    else:
         check_outputs([arguments.save, arguments.plot], arguments.files)
-    model = gradfit.fit(arguments.files or None, history=bool(arguments.plot), **given(arguments, _OPTIONS))
+        model, is_first = gradfit.fit(arguments.files, **options), True
     is_finished = model.status in ("converged", "cost_change") or arguments.tol == 0
     if is_first:
         summary = model.summary(arguments.robust, arguments.level)
@@ -78,15 +84,22 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if is_finished else 1
 
 
-def _join(arguments: argparse.Namespace) -> bool:
-    """Whether this process gives the output."""
-    cluster = (arguments.coordinator, arguments.processes, arguments.process_id)
-    arguments.distributed |= cluster != (None, None, None)
-    if not arguments.distributed:
-        return True
-    from gradfit.data.hosts import connect
+def _fit_together(arguments: argparse.Namespace, cluster: Any, options: dict[str, Any]) -> tuple[Any, bool]:
+    """The model, and whether this process gives the output."""
+    from gradfit.data import hosts
 
-    return connect(*cluster) == 0
+    stdout = os.dup(1)
+    os.dup2(2, 1)  # JAX's transport prints greetings, which would spoil the JSON
+    try:
+        is_first = hosts.connect(*cluster) == 0
+        try:
+            check_outputs([arguments.save, arguments.plot] if is_first else [], arguments.files)
+        except ValueError as error:
+            hosts.fail_everywhere(error)
+        return gradfit.fit(arguments.files or None, **options), is_first
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def _start(text: str) -> str | list[float]:

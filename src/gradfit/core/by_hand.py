@@ -6,11 +6,15 @@ They use array operators only, so they run on NumPy, on JAX and in doubled preci
 from gradfit.core.cost import Array
 
 
-def gradient_sums(theta: Array, X: Array, y: Array, weights: Array | None) -> tuple[Array, Array, Array]:
-    """Σ w·r and Σ w·r·x, which are ∂J/∂θ₀ and ∂J/∂θⱼ times Σ w; then Σ w·r². Here r = h(x) − y."""
-    residual = X.dot(theta[1:]) + theta[:1] - y  # unlike @, dot lets other threads run however small the result
+def residuals(theta: Array, X: Array, y: Array) -> Array:
+    """r = h(x) − y."""
+    return X.dot(theta[1:]) + theta[:1] - y  # unlike @, dot lets other threads run however small the result
+
+
+def gradient_sums(residual: Array, X: Array, weights: Array | None) -> tuple[Array, Array]:
+    """Σ w·r and Σ w·r·x, which are ∂J/∂θ₀ and ∂J/∂θⱼ times Σ w."""
     weighted = residual if weights is None else residual * weights
-    return weighted.sum(axis=0), X.T.dot(weighted), (weighted * residual).sum(axis=0)
+    return weighted.sum(axis=0), X.T.dot(weighted)
 
 
 def hessian(X: Array, weights: Array, l2: float) -> Array:

@@ -114,14 +114,14 @@ def as_floats(values: Any) -> Array:
     """A floating-point JAX array. Integers convert first, since JAX would wrap them to 32 bits."""
     if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)):
         values = np.asarray(values)
-        if values.dtype.kind in "biuO":
-            values = values.astype(np.float64)
-    values = jnp.asarray(values)
-    if jnp.iscomplexobj(values):
+        values = jnp.asarray(values.astype(np.float64) if values.dtype.kind in "biuO" else values)
+    elif not isinstance(values, jax.Array):
+        values = jnp.asarray(values)
+    if values.dtype.kind == "c":
         raise ValueError("complex numbers can't be fitted")
-    if not jnp.issubdtype(values.dtype, jnp.floating):
-        return values.astype(float)
-    return values.astype(jnp.promote_types(values.dtype, jnp.float32))
+    if values.dtype in (np.float32, np.float64):
+        return values
+    return values.astype(float if values.dtype.kind in "biu" else np.float32)
 
 
 def _as_matrix(X: Any) -> Any:

@@ -38,11 +38,12 @@ def descend(X: Array, y: Array, *, weights: Array | None = None, **options: Any)
     chosen = Options(**options)
     if chosen.method in DIRECT:
         raise ValueError(f"descend runs descent methods; for method={chosen.method!r} call fit")
-    problem = as_problem(X, y, weights, as_floats(chosen.l2), chosen.intercept)
+    problem = as_problem(
+        X, y, weights, chosen.l2 if isinstance(chosen.l2, jax.Array) else float(chosen.l2), chosen.intercept
+    )
     if not isinstance(problem.X, jax.Array) or not len(problem.y):
         raise ValueError("descend needs a dense X with at least one row; fit takes other kinds of data")
     dtype = jnp.result_type(problem.X, problem.y)
-    problem = jax.tree.map(lambda values: jnp.asarray(values, dtype), problem)
     shape = (problem.X.shape[1] + 1, problem.y.shape[1])
     if isinstance(chosen.theta0, list | tuple):
         chosen = Options(**{**options, "theta0": as_floats(chosen.theta0)})
@@ -53,6 +54,7 @@ def descend(X: Array, y: Array, *, weights: Array | None = None, **options: Any)
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _descend(recipe: Recipe, intercept: bool, problem: Problem, settings: Settings) -> Descent:
+    problem = jax.tree.map(lambda values: jnp.asarray(values, settings.tol.dtype), problem)
     with jax.default_matmul_precision("highest"):
         rows, settings = jax.lax.stop_gradient((problem, settings))
         features = rows.X.shape[1]

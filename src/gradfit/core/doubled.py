@@ -25,9 +25,9 @@ class Doubled:
         return Doubled(self.high[index], self.low[index])
 
     def __add__(self, other: Any) -> "Doubled":
-        high, low = _parts(other)
-        total = _exact_sum(self.high, high)
-        return _exact_sum(total.high, total.low + (self.low + low))
+        total = _exact_sum(self.high, rounded(other))
+        low = total.low + (self.low + other.low if isinstance(other, Doubled) else self.low)
+        return _renormalised(total.high, low)
 
     def __sub__(self, other: Array) -> "Doubled":
         return self + -other
@@ -42,7 +42,7 @@ class Doubled:
         scale = _column_scale(self.high)
         first, second, rest = _slices(self.high / scale, _exact_bits(len(self.high)))
         rest = rest + self.low / scale
-        return _exact_sum(first.sum(axis) * scale, second.sum(axis) * scale) + rest.sum(axis) * scale
+        return _from_slices(first.sum(axis), second.sum(axis), rest.sum(axis), scale)
 
 
 @dataclass
@@ -69,9 +69,7 @@ class Sliced:
         b = high / scale
         b1, b2, b3 = _slices(b, _exact_bits(max(a1.shape)))
         b3 = b3 + other.low * self.right / scale
-        product = _exact_sum(a1 @ b1, a1 @ b2 + a2 @ b1) + (a1 @ b3 + a2 @ (b2 + b3) + a3 @ b)
-        scale = scale * self.left
-        return Doubled(product.high * scale, product.low * scale)
+        return _from_slices(a1 @ b1, a1 @ b2 + a2 @ b1, a1 @ b3 + a2 @ (b2 + b3) + a3 @ b, scale * self.left)
 
 
 def rounded(value: Any) -> Array:
@@ -86,6 +84,18 @@ def _exact_sum(a: Array, b: Array) -> Doubled:
     total = a + b
     b_share = total - a
     return Doubled(total, (a - (total - b_share)) + (b - b_share))
+
+
+def _renormalised(high: Array, low: Array) -> Doubled:
+    """Half the work of `_exact_sum`. Where `high` has cancelled below `low`, it errs only in low's last digit."""
+    total = high + low
+    return Doubled(total, low - (total - high))
+
+
+def _from_slices(first: Array, second: Array, rest: Array, scale: Array) -> Doubled:
+    leading = _exact_sum(first, second)
+    total = _renormalised(leading.high, leading.low + rest)
+    return Doubled(total.high * scale, total.low * scale)
 
 
 def _halves(values: Array) -> tuple[Array, Array]:

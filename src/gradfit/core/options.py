@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -97,7 +98,7 @@ class Options:
         if not self.is_squared and name in ("cg", *DIRECT):
             raise ValueError(f"method {name} solves only the squared loss; use 'auto' or 'lbfgs'")
 
-    @property
+    @cached_property
     def is_squared(self) -> bool:
         return loss_function(self.loss) is squared
 

@@ -39,6 +39,16 @@ def connect(coordinator: str | None = None, processes: int | None = None, proces
     return jax.process_index()
 
 
+def fail_everywhere(error: Exception) -> None:
+    """Raise in every process, in place of this one's share of `merged_across_hosts`."""
+
+    def failing() -> Iterator[Compressed]:
+        yield from ()
+        raise error
+
+    merged_across_hosts(failing())
+
+
 def merged_across_hosts(parts: Iterator[Compressed]) -> Compressed:
     """Every process's rows, merged in the same order everywhere. If one process fails, all raise.
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax.custom_derivatives import linear_call
 from jax.experimental.buffer_callback import buffer_callback
 
-from gradfit.core.by_hand import gradient_sums
+from gradfit.core.by_hand import gradient_sums, residuals
 from gradfit.core.cost import Array, Problem
 from gradfit.data.blocks import CACHE_VALUES, add, in_threads
 from gradfit.data.devices import beside
@@ -56,8 +56,10 @@ class HostProducts:
     def both(self, out: np.ndarray, theta: np.ndarray) -> None:
         """Each block is multiplied both ways while it is in the cache."""
         weights = self._weights
-        out[0], out[1:], _ = self._total(
-            lambda span, part: gradient_sums(theta, part, 0, None if weights is None else weights[span])
+        out[0], out[1:] = self._total(
+            lambda span, part: gradient_sums(
+                residuals(theta, part, 0), part, None if weights is None else weights[span]
+            )
         )
 
     def _total(self, kernel: Callable[[slice, Any], tuple[Any, ...]]) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradfit.core.by_hand import gradient_sums
+from gradfit.core.by_hand import gradient_sums, residuals
 from gradfit.core.cost import Array
 from gradfit.core.doubled import Doubled, Sliced, rounded
 from gradfit.core.preconditioning import reciprocal
@@ -63,14 +63,15 @@ def refine(theta: np.ndarray, parts: Iterable[Rows], weight: float, whitening: W
 def mean_squares(theta: np.ndarray, rows: Rows) -> np.ndarray:
     """The weighted mean of each target's squared residuals."""
     if is_sparse(rows.X):
-        return gradient_sums(theta, rows.X, rows.y, rows.weights)[2] / rows.weight
+        return _squares(residuals(theta, rows.X, rows.y), rows.weights) / rows.weight
     exact, unit = Doubled(theta, np.zeros_like(theta)), np.ones(theta.shape[1])
     return _gradient(exact, [rows], rows.weight, 0.0, find_origin(rows), unit)[1]
 
 
 def exact_mean_squares(theta: np.ndarray, rows: Rows) -> Doubled:
-    exact, unit = Doubled(theta, np.zeros_like(theta)), np.ones(theta.shape[1])
-    return _total([rows], _doubled_sums, exact, unit)[2] * np.array(1 / rows.weight)
+    """For a few rows."""
+    X, y, weights = _sliced(*rows.block(0, len(rows)), 1.0)
+    return _squares(residuals(Doubled(theta, np.zeros_like(theta)), X, y), weights) * np.array(1 / rows.weight)
 
 
 def _gradient(
@@ -88,7 +89,7 @@ def _gradient(
         rest = rest if origin.X is None else rest + origin.X[:, None] * first
     if l2:
         rest = theta[1:] * np.array(l2 * weight) + rest
-    return np.concatenate([rounded(first)[None], rounded(rest)]) / weight, rounded(squares) / weight
+    return np.concatenate([rounded(first)[None], rounded(rest)]) / weight, squares / weight
 
 
 def _total(parts: Iterable[Rows], kernel: Any, *arguments: Any) -> tuple[Any, ...]:
@@ -97,12 +98,25 @@ def _total(parts: Iterable[Rows], kernel: Any, *arguments: Any) -> tuple[Any, ..
 
 
 def _plain_sums(X: Array, y: Array, weights: Array | None, theta: Array, unit: Array, origin: Origin) -> Any:
-    return gradient_sums(theta, shifted(X, origin.X), shifted(y, origin.y) / unit, weights)
+    return _sums(theta, shifted(X, origin.X), shifted(y, origin.y) / unit, weights)
 
 
 def _doubled_sums(X: Array, y: Array, weights: Array | None, theta: Doubled, unit: Array) -> Any:
-    X, y = shifted(X, None), shifted(y, None) / unit
+    return _sums(theta, *_sliced(X, y, weights, unit))
+
+
+def _sums(theta: Array, X: Array, y: Array, weights: Array | None) -> tuple[Array, Array, Array]:
+    residual = residuals(theta, X, y)
+    return *gradient_sums(residual, X, weights), _squares(rounded(residual), weights)
+
+
+def _squares(residual: Array, weights: Array | None) -> Array:
+    return (residual * (residual if weights is None else residual * weights)).sum(axis=0)
+
+
+def _sliced(X: Array, y: Array, weights: Array | None, unit: Array) -> tuple[Sliced, Array, Array | None]:
+    X, y = shifted(X, None), shifted(y, None)
     if weights is not None:  # rows of no weight must not set the scale of the slices
         weights = shifted(weights, None)
         X, y = X * (weights > 0), y * (weights > 0)
-    return gradient_sums(theta, Sliced.of(X), y, weights)
+    return Sliced.of(X), y / unit, weights

@@ -124,7 +124,7 @@ def verify(
             sizes, checks = _by_hand(points, automatic, matrix, target, weights, l2, rounding)
         else:  # the terms of an unknown cost are out of sight, so judge their size by its own
             sizes, checks = abs(automatic).max(axis=0) + abs(costs).max() / scales + 0 * automatic, []
-        coarse, fine = differences
+        coarse, fine = differences[0], differences[-1]
         slack = 4 * abs(coarse - fine) + 1e3 * EPS * abs(costs)[:, None] / (_STEP * scales)
         slack += (rounding + (1e-5 if cost else 1e-9)) * sizes  # a kink within the step makes differences inexact
         checks.append(Check("Finite differences against autodiff", fine, automatic, slack))
@@ -172,19 +172,19 @@ def _compiled_derivatives(cost: Callable[..., Array], points: Array, scales: Arr
             move = jnp.zeros(len(theta)).at[index].set(step * scales[index])
             return (cost(theta + move, *precise) - cost(theta - move, *precise)) / (2 * move[index])
 
-        shape = (2, *points.shape)
+        shape = (1 if cost is our_cost else 2, *points.shape)  # on a quadratic any step is exact
         halved, point, index = jnp.indices(shape).reshape(3, -1)
         cases = (_STEP / (1 + halved), points[point], index)
         return (
             gradients,
-            jax.lax.map(lambda case: difference(*case), cases, batch_size=8).reshape(shape),
+            jax.lax.map(lambda case: difference(*case), cases, batch_size=32).reshape(shape),
             costs,
         )
 
 
 @jax.jit
-def _automatic_hessian(theta: Array, *data: Any) -> Array:
-    return jax.hessian(our_cost)(theta, *data)
+def _automatic_hessians(points: Array, *data: Any) -> Array:
+    return jax.vmap(lambda theta: jax.hessian(our_cost)(theta, *data))(points)
 
 
 def _by_hand(
@@ -200,11 +200,11 @@ def _by_hand(
     shares = np.ones_like(y) if weights is None else weights
 
     def gradients(theta: Array, X: Array, y: Array) -> np.ndarray:
-        first, rest, _ = by_hand.gradient_sums(theta.T, X, y, weights)
+        first, rest = by_hand.gradient_sums(by_hand.residuals(theta.T, X, y), X, weights)
         return (np.vstack([first, rest + l2 * shares.sum() * theta.T[1:]]) / shares.sum()).T
 
     sizes = gradients(abs(points), abs(X), -abs(y))
-    hessians = np.stack([_automatic_hessian(theta, X, y, weights, X.dtype.type(l2)) for theta in points])
+    hessians = np.asarray(_automatic_hessians(points, X, y, weights, X.dtype.type(l2)))
     exact, slack = by_hand.hessian(X, shares, l2), rounding * by_hand.hessian(abs(X), shares, l2)
     every_entry = Check("", *np.broadcast_arrays(exact, hessians, slack))
     worst = every_entry.excess.argmax(axis=2)[..., None]

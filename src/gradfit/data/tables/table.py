@@ -12,6 +12,7 @@ from gradfit.data.tables.columns import Parts, batch_rows, complete_rows, matrix
 from gradfit.data.tables.formats import column_names, is_frame, listing, locate, open_sources
 from gradfit.data.tables.frames import Frame
 from gradfit.data.tables.kinds import as_numbers, refuse
+from gradfit.errors import EmptyTableError
 from gradfit.limits import MAX_LEVELS
 
 
@@ -98,10 +99,10 @@ class Table:
                 w = None if weights is None else np.array(weights[part], float)
                 yield (batch := Batch(X, y, w, Schema(features, self._targets), pending))
                 pending = Omissions()
+        if not rows:
+            raise EmptyTableError(f"{self._first.name} has no rows.")
         if rows == total.rows:
-            raise ValueError(
-                f"{self._first.name} has no {'complete ' * bool(rows)}rows. {' '.join(total.notes())}".strip()
-            )
+            raise ValueError(f"{self._first.name} has no complete rows. {' '.join(total.notes())}")
         if pending.rows:
             schema = Schema(tuple(self._features), self._targets)
             w = np.empty(0) if self._weighted else None
