@@ -21,18 +21,27 @@ def problem(rows=200, features=3, condition=3.0, noise=0.1, seed=0):
 
 def exact_theta(X, y, weights=None, l2=0.0, intercept=True):
     """The normal equation in rational arithmetic, rounded once."""
+    return np.array([0.0] * (not intercept) + list(map(float, _swept(X, y, weights, l2, intercept)[:-1, -1])))
+
+
+def exact_stderr(X, y, intercept):
+    *inverse_diagonal, residual_squares = _swept(X, y, None, 0, intercept).diagonal()
+    return np.sqrt([float(entry * residual_squares / (len(y) - len(inverse_diagonal))) for entry in inverse_diagonal])
+
+
+def _swept(X, y, weights, l2, intercept):
+    """The products of [1 X y] after the sweep operator: the inverse, theta beside it, and the residual squares."""
     rational = np.vectorize(lambda value: Fraction(float(value)), otypes=[object])
     rows = rational(np.column_stack([np.ones(len(y))] * intercept + [X, y]))
     shares = rational(np.ones(len(y)) if weights is None else weights)
-    system = rows[:, :-1].T @ (shares[:, None] * rows)
-    for j in range(intercept, len(system)):
+    system = rows.T @ (shares[:, None] * rows)
+    for j in range(intercept, len(system) - 1):
         system[j, j] += Fraction(l2) * shares.sum()
-    for j in range(len(system)):
-        system[j] /= system[j, j]
-        for i in range(len(system)):
-            if i != j:
-                system[i] -= system[i, j] * system[j]
-    return np.array([0.0] * (not intercept) + [float(value) for value in system[:, -1]])
+    for j in range(len(system) - 1):
+        pivot, row, column = system[j, j], system[j].copy(), system[:, j].copy()
+        system -= np.outer(column, row / pivot)
+        system[j], system[:, j], system[j, j] = row / pivot, -column / pivot, 1 / pivot
+    return system
 
 
 def lstsq_theta(X, y, weights=None, l2=0.0):

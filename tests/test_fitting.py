@@ -114,6 +114,9 @@ def test_a_tolerance_beyond_float64_is_reported_as_a_stall():
         (X, Y, {"history": 10**9}, "at most"),
         (X, Y, {"device": "abacus"}, "not available"),
         (X, Y, {"dtype": np.int32}, "dtype"),
+        (X, Y, {"dtype": "foo"}, "dtype"),
+        (X, Y, {"loss": lambda r: (r**2).mean()}, "one value for each residual"),
+        (X, Y, {"loss": lambda r: np.abs(r)}, "jax.numpy"),
         (X, Y, {"target": "y"}, "does not apply"),
     ],
 )
@@ -123,7 +126,7 @@ def test_bad_input_is_a_value_error_that_says_where(X, y, options, message):
 
 
 def test_a_misspelt_option_lists_the_real_ones():
-    with pytest.raises(TypeError, match="'alpha'.*learning_rate"):
+    with pytest.raises(TypeError, match=r"'alpha'.*learning_rate"):
         gradfit.fit(X, Y, alpha=0.01)
 
 

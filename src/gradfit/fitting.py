@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradfit.core.options import DIRECT, Options, check_choice, default_tol
+from gradfit.core.options import DIRECT, Options, checked_dtype, default_tol
 from gradfit.data.compressed import Compressed
 from gradfit.data.devices import find_device
-from gradfit.data.rows import Rows
+from gradfit.data.rows import Rows, refuse_tracers
 from gradfit.data.sources import Data, Source, compressed_parts
 from gradfit.data.streams import Stream
 from gradfit.errors import ConvergenceWarning, DivergenceError, EmptyTableError, RankWarning
@@ -113,8 +113,7 @@ def opened(X: Any, y: Any, given: dict[str, Any]) -> Iterator[Job]:
     """Inside, JAX works in 64 bits on the data's device. Both settings are local to this thread."""
     if not _KNOWN.issuperset(given):
         raise TypeError(f"unknown option {min(given.keys() - _KNOWN)!r}; the options are {', '.join(sorted(_KNOWN))}")
-    if any(isinstance(value, jax.core.Tracer) for value in (X, y, *given.values())):
-        raise ValueError("fit can't run under jit, vmap or grad; gradfit.descend can")
+    refuse_tracers(X, y, *given.values())
     with jax.enable_x64(True):
         job = _job_across_hosts(X, y, given) if given.get("distributed") else _job(X, y, given)
         with jax.default_device(find_device(given.get("device")) or _home(job.data)):
@@ -122,14 +121,13 @@ def opened(X: Any, y: Any, given: dict[str, Any]) -> Iterator[Job]:
 
 
 def _job(X: Any, y: Any, given: dict[str, Any]) -> Job:
-    chosen = {name: value for name, value in given.items() if name not in _READING + _RUNNING}
+    chosen = {name: value for name, value in given.items() if value is not None and name not in _READING + _RUNNING}
     options = Options(**chosen) if chosen else _DEFAULTS
-    dtype = np.dtype(given.get("dtype") or np.float64)
-    check_choice("dtype", dtype.type, (np.float64, np.float32))
+    dtype = checked_dtype(given.get("dtype") or np.float64)
     if given.get("distributed") and options.needs_rows:
         raise ValueError("a distributed fit exchanges compressed data, so it takes no other loss and no mini-batches")
     source = Source(X, y, **{name: given.get(name) for name in _READING}, device=find_device(given.get("device")))
-    return Job(source.open(revisited=options.needs_rows), options, dtype.type, given.get("progress"))
+    return Job(source.open(revisited=options.needs_rows), options, dtype, given.get("progress"))
 
 
 def _job_across_hosts(X: Any, y: Any, given: dict[str, Any]) -> Job:
@@ -164,7 +162,7 @@ def warn_of_rank(solution: Solution, model: Model) -> None:
         listed = ", ".join(f"X[:, {c}] ({names[c]})" if model.schema is None else repr(names[c]) for c in columns[:20])
         listed += f" and {len(columns) - 20:,} more" * (len(columns) > 20)
         cause = "more than the rows can determine" if model.rows <= len(names) else "constant or collinear"
-        remedy = "the slopes of least norm were returned" if model.converged else "their slopes are not unique"
+        remedy = "the slopes of least norm were returned" if solution.is_least_norm else "their slopes are not unique"
         warnings.warn(f"these columns are {cause}, so {remedy}: {listed}", RankWarning, stacklevel=3)
 
 
@@ -174,7 +172,8 @@ def _divergence(solution: Solution, options: Options) -> DivergenceError:
     method = options.method if options.method in ("momentum", "nesterov") else "full-batch gradient descent"
     return DivergenceError(
         f"the cost blew up by step {solution.steps:,}. The largest stable learning rate for {method} here is "
-        f"{solution.stable_rate:.4g}; go below it, or leave out learning_rate",
+        f"{solution.stable_rate:.4g}{', and small batches need far less' * options.is_batched}; "
+        "lower learning_rate, or leave it out",
         solution.stable_rate,
     )
 

@@ -128,3 +128,33 @@ def test_several_targets_and_a_history(x64):
     assert distance(result.theta[:, 1], 1e-9 * lstsq_theta(X, y)) < 1e-9
     assert result.history.step.max() == result.steps
     np.testing.assert_array_equal(result.history.theta[result.steps], result.theta)
+
+
+def test_the_rate_and_the_path_never_seem_to_have_a_derivative_of_zero(x64):
+    def run(rate, steps):
+        return gradfit.descend(X, y, learning_rate=rate, max_steps=steps, history=8)
+
+    slope = jax.jit(jax.grad(lambda rate, steps: run(rate, steps).cost))
+    assert np.isnan(slope(0.5, 3))
+    assert slope(0.5, 5000) == 0
+    assert np.isnan(jax.jvp(lambda rate: run(rate, 5000).history.theta[1], (0.5,), (1.0,))[1]).all()
+
+
+def test_a_parameter_of_the_loss_has_a_derivative(x64):
+    def slope(width):
+        return gradfit.descend(X, 10 * y, loss=lambda r: jnp.hypot(r, width)).theta[1]
+
+    derivative = float(jax.grad(slope)(1.0))
+    assert derivative == pytest.approx(float(jax.vmap(slope)(jnp.array([1.001, 0.999])) @ jnp.array([500, -500])), 1e-3)
+
+
+def test_all_levels_of_a_category_over_many_rows():
+    level = np.arange(10_000) % 3
+    result = gradfit.descend(np.eye(3)[level], 10.0 + level)
+    assert result.converged
+    np.testing.assert_allclose(result.theta, [11, -1, 0, 1], atol=1e-4)
+
+
+def test_an_offset_column_is_never_dropped():
+    year = 2016.0 + np.arange(200) % 4
+    assert gradfit.descend(np.c_[year, year**2], (year - 2017) ** 2).theta[2] == pytest.approx(1, rel=0.01)

@@ -10,7 +10,7 @@ import gradfit
 from gradfit.data import streams, synthetic_data
 
 X, y = problem(3000)
-X = X + [0, 1.7e9, 5]
+X += np.array([0, 1.7e9, 5])
 EXPECTED = gradfit.fit(X, y)
 
 
@@ -100,7 +100,7 @@ def test_an_ill_conditioned_stream_is_refined_if_it_can_be_and_warns_if_not():
 
 
 def test_errors_say_where():
-    with pytest.raises(ValueError, match="y .* row 2345"):
+    with pytest.raises(ValueError, match=r"y .* row 2345"):
         gradfit.fit(chunks(500, y=np.where(np.arange(3000) == 2345, np.nan, y)))
     with pytest.raises(ValueError, match="chunk 1: X and y have 2 and 1 columns"):
         gradfit.fit([(X, y), (X[:, :2], y)])

@@ -3,7 +3,7 @@ import warnings
 
 import numpy as np
 import pytest
-from support import distance, exact_theta, lstsq_theta, problem
+from support import distance, exact_stderr, exact_theta, lstsq_theta, problem
 
 import gradfit
 from gradfit.solve import solution
@@ -45,11 +45,11 @@ def test_nist_statistics_match_as_well_as_the_qr_of_statsmodels(reference, name)
     model, first = gradfit.fit(X, y, intercept=certified["intercept"]), int(not certified["intercept"])
     with warnings.catch_warnings(action="ignore"):
         peer = ols(y, np.c_[np.ones(len(y)), X][:, first:]).fit(method="qr")
-    for ours, theirs, key in (
-        (model.stderr[first:], peer.bse, "stderr"),
-        (model.r_squared, peer.rsquared, "r_squared"),
-    ):
-        assert digits(ours, certified[key]) >= digits(theirs, certified[key])
+        their_digits = np.nan_to_num(digits(peer.bse, certified["stderr"]))
+    # A lucky rounding error can take the peer nearer to NIST's values than the exact answer for this data is.
+    is_exact = digits(model.stderr[first:], exact_stderr(X, y, certified["intercept"])) == 15
+    assert is_exact or digits(model.stderr[first:], certified["stderr"]) >= their_digits
+    assert digits(model.r_squared, certified["r_squared"]) >= digits(peer.rsquared, certified["r_squared"])
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -115,3 +115,15 @@ def test_a_float32_factor_costs_no_accuracy(condition, offset):
     assert distance(model.coef, qr.coef) < max(qr.error, 1e-12)
     np.testing.assert_allclose(model.stderr, qr.stderr, rtol=1e-9)
     assert model.r_squared == pytest.approx(qr.r_squared, rel=1e-11)
+
+
+def test_an_offset_without_an_intercept_raises_no_false_alarm():
+    X, y = problem()
+    model = gradfit.fit(gradfit.compress(X + 1000, y), intercept=False)
+    assert distance(model.theta, exact_theta(X + 1000, y, intercept=False)) < 2 * model.error
+
+
+@pytest.mark.parametrize("size", [1e-300, 1e300])
+def test_only_the_ratios_of_weights_matter(size):
+    (X, y), weights = problem(), size * np.linspace(1, 2, 200)
+    np.testing.assert_allclose(gradfit.fit(X + 1e8, y, weights=weights).theta, exact_theta(X + 1e8, y, weights), 1e-15)

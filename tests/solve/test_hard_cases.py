@@ -28,6 +28,11 @@ UNIQUE = {
     "squares that overflow": (c_[1e200 * t, s], 1 + t + s, [1, 1e-200, 1]),
     "a huge y": (c_[t, s], 1e200 * (1 + t + s), [1e200] * 3),
     "a tiny y": (c_[t, s], 1e-200 * (1 + t + s), [1e-200] * 3),
+    "years and their squares in float32": (
+        np.float32(c_[2016 + t % 4, (2016 + t % 4) ** 2]),
+        (t % 4 - 1) ** 2,
+        [2017**2, -4034, 1],
+    ),
     "small integers": (np.int8(c_[t, s]), np.uint8(1 + 2 * t + s), [1, 2, 1]),
     "booleans": (t % 2 == 0, 1 + 2 * (t % 2 == 0), [1, 2]),
     "dates": (np.datetime64("1970-01-02") + np.arange(100), 3 + 2 * t, [1, 2]),

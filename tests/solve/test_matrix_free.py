@@ -80,7 +80,7 @@ def test_sparse_flat_directions_get_the_least_norm_and_are_named(no_factor):
     X, y = sparse_problem()
     X[:, 7], X[:, 9] = 0, 3 * X[:, 8]
     with pytest.warns(gradfit.RankWarning, match=r": X\[:, 7\] \(x8\), X\[:, 8\] \(x9\), X\[:, 9\] \(x10\)$"):
-        model = gradfit.fit(scipy.sparse.csr_array(X), y)
+        model = gradfit.fit(scipy.sparse.csr_array(X), y, theta0="random")
     assert distance(model.theta, lstsq_theta(X, y)) < 1e-9
 
 
@@ -130,3 +130,9 @@ def test_the_fused_hessian_product_is_the_one_that_autodiff_gives(intercept):
         np.testing.assert_allclose(
             host.matrix.hessian_product(posed, jax.numpy.array(direction)), automatic, atol=1e-14
         )
+
+
+def test_nearly_collinear_sparse_columns_are_not_taken_for_collinear():
+    X, y = sparse_problem()
+    X[:, 1] = X[:, 0] + 1e-8 * X[:, 1]
+    assert distance(gradfit.fit(scipy.sparse.csr_array(X), y).theta, gradfit.fit(X, y).theta) < 1e-9

@@ -135,3 +135,20 @@ def test_several_targets_each_get_their_own_answer(method):
     assert model.predict(X).shape == (200, 3)
     for theta, target in zip(model.theta.T, targets.T, strict=True):
         assert distance(theta, exact_theta(X, target)) < 1e-9
+
+
+def test_the_size_of_an_outlier_does_not_move_a_huber_fit():
+    mild, wild = (gradfit.fit(X, np.r_[size, y[1:]], loss="huber").theta for size in (1e3, 1e20))
+    assert distance(wild, mild) < 1e-9
+    assert distance(gradfit.descend(X, np.r_[1e8, y[1:]], loss="huber").theta, mild) < 1e-3
+
+
+def test_adam_crosses_a_large_offset():
+    assert distance(gradfit.fit(X, y + 1e5, method="adam").coef, lstsq_theta(X, y)[1:]) < 1e-9
+
+
+def test_the_flat_part_of_a_start_does_not_flatter_the_error():
+    flat = np.c_[X[:, :2], 1024 * X[:, 0]]
+    with pytest.warns(gradfit.RankWarning):
+        model = gradfit.fit(flat, y, method="momentum", theta0="random")
+    assert distance(model.theta, lstsq_theta(flat, y)) < 1e-9

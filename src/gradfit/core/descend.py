@@ -11,12 +11,14 @@ from gradfit.core import curvature, status
 from gradfit.core.cost import Array, Loss, Problem, as_floats, as_problem, costs, squared
 from gradfit.core.factor import (
     GRAM_ROUNDING,
+    RANK_ROUNDING,
     column_norms,
     compressed_problem,
     factor_of_covariance,
     factor_of_rows,
     hessian_rows,
 )
+from gradfit.core.history import History
 from gradfit.core.loop import Descent, Loop, Task
 from gradfit.core.options import DIRECT, Options, Recipe, Settings, default_tol
 from gradfit.core.preconditioning import Geometry, reciprocal, target_scale
@@ -35,6 +37,9 @@ def descend(X: Array, y: Array, *, weights: Array | None = None, **options: Any)
     >>> round(float(jax.grad(slope)(1.0)), 4)
     -0.5
     """
+    options = {name: value for name, value in options.items() if value is not None}
+    if isinstance(options.get("theta0"), list | tuple):
+        options["theta0"] = as_floats(options["theta0"])
     chosen = Options(**options)
     if chosen.method in DIRECT:
         raise ValueError(f"descend runs descent methods; for method={chosen.method!r} call fit")
@@ -45,8 +50,6 @@ def descend(X: Array, y: Array, *, weights: Array | None = None, **options: Any)
         raise ValueError("descend needs a dense X with at least one row; fit takes other kinds of data")
     dtype = jnp.result_type(problem.X, problem.y)
     shape = (problem.X.shape[1] + 1, problem.y.shape[1])
-    if isinstance(chosen.theta0, list | tuple):
-        chosen = Options(**{**options, "theta0": as_floats(chosen.theta0)})
     recipe = chosen.recipe(len(problem.y), shape[0] * shape[1])
     settings = chosen.settings(shape, dtype, chosen.default_steps(len(problem.y)))
     return _descend(recipe, bool(chosen.intercept), problem, settings)
@@ -54,29 +57,39 @@ def descend(X: Array, y: Array, *, weights: Array | None = None, **options: Any)
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _descend(recipe: Recipe, intercept: bool, problem: Problem, settings: Settings) -> Descent:
+    steering = (settings.learning_rate, settings.momentum, settings.theta0)
     problem = jax.tree.map(lambda values: jnp.asarray(values, settings.tol.dtype), problem)
     with jax.default_matmul_precision("highest"):
         rows, settings = jax.lax.stop_gradient((problem, settings))
         features = rows.X.shape[1]
         mean, factor, rounding = _compress_in_groups(rows)
         geometry, is_unique, amplification = _geometry(mean, factor, rows, intercept)
+        if not intercept:
+            rounding *= geometry.centred_share(column_norms(factor[:, :features]))
+        if recipe.loss is not squared:
+            geometry = geometry.resistant(rows.y, rows.weights)
         if is_compressed := recipe.loss is squared and not recipe.batch_size:
             rows = compressed_problem(mean, factor, features, rows.l2, intercept)
-        run = Loop(recipe, Task(rows, geometry, settings)).run()
+        run = jax.lax.stop_gradient(Loop(recipe, Task(rows, geometry, settings)).run())
 
-        theta, error = run.theta, run.error
+        theta, error = jnp.where(run.converged & ~is_unique, geometry.least_norm(run.theta), run.theta), run.error
         if is_compressed:
             residual = (2 * costs(theta, rows)) ** 0.5
             error = jnp.maximum(
                 error, geometry.rounding_error(theta, residual, len(problem.y), amplification, rounding)
             )
-        least_norm = geometry.whitened.theta(geometry.phi(theta, geometry.whitened))
-        theta = jnp.where(run.converged & ~is_unique, least_norm, theta)
         code = jnp.where(run.converged & ~(error < settings.tol), status.STALLED, run.status.code)
         if problem.weights is not None:
             code = jnp.where((problem.weights < 0).any(), status.DIVERGED, code)
         tol = jnp.maximum(default_tol(theta.dtype), settings.tol if recipe.stop == "error" else 0)
-        theta = _with_implicit_derivative(theta, problem, recipe.loss, geometry, is_unique & (error < tol))
+        is_optimum = is_unique & (error < tol)
+        theta = _with_implicit_derivative(theta, problem, recipe.loss, geometry, is_optimum)
+        theta += _zero_with_derivative(jnp.where(is_optimum, 0, jnp.nan).astype(theta.dtype), steering)
+        if run.history is not None:  # the path has no derivative, and must not seem to have one of 0
+            unknown = _zero_with_derivative(jnp.full((), jnp.nan, theta.dtype), (steering, problem))
+            run = run._replace(
+                history=History(run.history.step, run.history.theta + unknown, run.history.cost + unknown)
+            )
         result = run._replace(
             theta=theta, cost=costs(theta, problem, recipe.loss).sum(), status=Status(code), error=error
         )
@@ -139,8 +152,7 @@ def _geometry(mean: Array, factor: Array, problem: Problem, intercept: bool) -> 
     y_scale, spread, centre = target_scale(spread[n:], mean[n:]), spread[:n], mean[:n] * intercept
     scale = jnp.where(spread > 0, spread, 1)
     _, singular, directions = jnp.linalg.svd(rows[:, :n] / scale, full_matrices=False)
-    noise = jnp.minimum(eps * abs(centre) / scale, 0.01) + 4 * n**0.5 * eps
-    is_curved = singular > jnp.linalg.norm(directions * noise, axis=1)
+    is_curved = singular > RANK_ROUNDING * n**0.5 * eps
     root = (singular * is_curved)[:, None] * directions * scale
     whitener = directions.T * reciprocal(singular * is_curved) / scale[:, None]
     flat = jnp.where(~is_curved & (abs(directions.T) > eps**0.75), directions.T, 0) / scale[:, None]
@@ -148,6 +160,17 @@ def _geometry(mean: Array, factor: Array, problem: Problem, intercept: bool) -> 
     whitener -= flat @ jnp.linalg.solve(flat.T @ flat + jnp.diag(is_curved), flat.T @ whitener)  # least norm
     amplification = reciprocal(singular * is_curved).max() ** 2
     return Geometry(centre, spread, root, whitener, y_scale), is_curved.all(), amplification
+
+
+@jax.custom_jvp
+def _zero_with_derivative(derivative: Array, inputs: Any) -> Array:
+    return jnp.zeros_like(derivative)
+
+
+@_zero_with_derivative.defjvp
+def _its_derivative(primals: tuple[Array, Any], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
+    total = sum(tangent.sum() for tangent in jax.tree.leaves(tangents[1]))
+    return _zero_with_derivative(*primals), primals[0] * total
 
 
 def _with_implicit_derivative(theta: Array, problem: Problem, loss: Loss, geometry: Geometry, valid: Array) -> Array:

@@ -8,6 +8,7 @@ from gradfit.core.cost import Array, Problem
 from gradfit.core.preconditioning import reciprocal
 
 GRAM_ROUNDING = 16  # the relative error in a covariance summed by matrix products, in units of eps
+RANK_ROUNDING = 32  # what QR may leave of a dependent column, in units of eps·√n
 
 
 def compressed_problem(mean: Array, factor: Array, features: int, l2: Array, intercept: bool) -> Problem:

@@ -124,6 +124,10 @@ class Loop:
             theta = jax.random.uniform(jax.random.key(self.settings.start_seed), theta.shape, theta.dtype, 0, 100)
         elif self.settings.theta0 is not None:
             theta = self.settings.theta0
+        elif self.recipe.method == "adam" and self.chooses_rate:  # its steps are too short to cross a large offset
+            weights = 1 if self.problem.weights is None else self.problem.weights
+            mean = (self.problem.ones * weights * self.problem.y).sum(axis=0) / self.problem.total
+            theta = theta.at[0].set(mean * self.unit)
         return jnp.concatenate([theta[:1] * jnp.max(self.problem.ones), theta[1:]])
 
     def _objective(self, phi: Array, problem: Problem) -> tuple[Array, Array]:
@@ -188,6 +192,8 @@ class Loop:
             step = curvature.newton_step(product, gradient, self.geometry)
         else:
             step = self.geometry.whitened.theta(gradient)
+        if self.recipe.may_be_flat and self.recipe.precondition != "whiten":
+            theta = self.geometry.least_norm(theta)  # a start's flat part must not swell the yardstick
         error = self.user_geometry.relative_error(self.uncentred.theta(step), self.uncentred.theta(theta))
         return jnp.where(jnp.isnan(error), jnp.inf, error)
 
@@ -203,7 +209,8 @@ class Loop:
         change = abs(((state.costs - previous_costs) * self.unit**2).sum())
         settled = (not by_error) & (tol > 0) & (change <= tol)
         # A rate that the user chose gets all of its steps: a schedule may yet change its fortunes.
-        stalled = self.chooses_rate & (tol > 0) & (step - watch.last_progress > 20 + watch.last_progress // 2)
+        patience = (500 if self.recipe.method == "adam" else 20) + watch.last_progress // 2  # Adam overshoots
+        stalled = self.chooses_rate & (tol > 0) & (step - watch.last_progress > patience)
         exhausted = step >= self.settings.max_steps
         if self.recipe.method == "cg" or self.recipe.loss is not squared:
             ending = (by_error & (state.error < tol)) | settled | stalled | exhausted

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -23,13 +24,14 @@ class Recipe(NamedTuple):
     """What is compiled into the loop."""
 
     method: Any  # a name or an optax transformation
-    precondition: str
+    precondition: str  # the user's three, or "centre": the mean alone, for collinear columns with no factor
     schedule: Callable[[Array], Array] | None
     loss: Loss
     stop: str
     batch_size: int | None
     history_points: int
     centres: bool = True  # whether to subtract the means from X itself, which copies it
+    may_be_flat: bool = True  # whether the bowl may have flat directions
 
 
 class Settings(NamedTuple):
@@ -84,6 +86,8 @@ class Options:
             check_count(name, getattr(self, name), least)
         if not isinstance(self.history, bool):
             check_count("history", self.history, 4)
+        if callable(self.loss):
+            _check_loss(self.loss)
         self._check_combination()
 
     def _check_combination(self) -> None:
@@ -183,6 +187,21 @@ class Options:
         if self.history > most:
             raise ValueError(f"history can keep at most {most:,} points of {parameters:,} parameters")
         return int(self.history)
+
+
+def checked_dtype(dtype: Any) -> Any:
+    with suppress(TypeError):
+        if np.dtype(dtype) in (np.float64, np.float32):
+            return np.dtype(dtype).type
+    raise ValueError(f"dtype must be float64 or float32, not {dtype!r}")
+
+
+def _check_loss(loss: Loss) -> None:
+    residuals = jax.ShapeDtypeStruct((3, 2), np.float32)
+    with suppress(jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError):
+        if jax.eval_shape(loss, residuals).shape == residuals.shape:
+            return
+    raise ValueError("loss must be written with jax.numpy, and return one value for each residual")
 
 
 def check_choice(name: str, value: Any, choices: tuple[Any, ...], alternative: str = "") -> None:

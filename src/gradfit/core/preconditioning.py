@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from gradfit.core.cost import Array
@@ -94,6 +95,19 @@ class Geometry(NamedTuple):
         leverage = averaging * (residual / self.y_scale / self.slope_size(theta)).max()
         return 2 * eps * amplification**0.5 + (rounding + (rounding + eps) * leverage) * amplification
 
+    def resistant(self, y: Array, weights: Array | None) -> "Geometry":
+        """For a loss that resists outliers: their size must not make every slope look negligible."""
+        return self._replace(y_scale=jnp.fmin(self.y_scale, _typical_deviation(y, weights)))
+
+    def centred_share(self, centred_spread: Array) -> Array:
+        """Without an intercept H is mostly the means, and only the rest of it carries Gram rounding."""
+        parts = (((spread[:, None] * self.whitener) ** 2).sum() for spread in (centred_spread, self.spread))
+        return (next(parts) * reciprocal(next(parts))) ** 0.5
+
+    def least_norm(self, theta: Array) -> Array:
+        """θ without its part in the flat directions, which changes no prediction."""
+        return self.whitened.theta(self.phi(theta, self.whitened))
+
     def _standard_norm(self, theta: Array) -> Array:
         return ((self.spread[:, None] * theta[1:] / self.y_scale) ** 2).sum(axis=0) ** 0.5
 
@@ -107,6 +121,14 @@ def target_scale(spread: Array, mean: Array) -> Array:
 def reciprocal(values: Array) -> Array:
     """1 / values, and 0 for 0: a column with no spread takes no part."""
     return (values != 0) / (values + (values == 0))
+
+
+@jax.jit
+def _typical_deviation(y: Array, weights: Array | None) -> Array:
+    sample = slice(None, None, len(y) // 256 | 1)
+    y = y[sample] if weights is None else jnp.where(weights[sample] > 0, y[sample], jnp.nan)
+    deviations = abs(y - jnp.nanmedian(y, axis=0))
+    return jnp.nanmedian(jnp.where(deviations > 0, deviations, jnp.nan), axis=0)
 
 
 def _times(matrix: Array, columns: Array) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 from gradfit.core.factor import factor_of_rows
 from gradfit.data.schema import Omissions, Schema, merged_schema
 
-_ARRAYS = ("origin", "offset", "factor")
+_ARRAYS = ("origin", "offset", "factor", "resolution")
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,7 @@ class Compressed:
     rows: int  # of positive weight
     weight: float
     rounding: float = field(repr=False)  # relative error in the covariance from Gram products; 0 from QR
-    resolution: float = field(repr=False)  # relative rounding that X came with
+    resolution: np.ndarray = field(repr=False)  # the relative rounding that X came with, in all or by column
     schema: Schema | None = field(repr=False)
     omissions: Omissions = field(repr=False)
     inverse: np.ndarray | None = field(default=None, repr=False)  # of the factor's X part, if already known
@@ -57,7 +57,7 @@ class Compressed:
             a.rows + b.rows,
             weight,
             max(a.rounding, b.rounding),
-            max(a.resolution, b.resolution),
+            np.maximum(a.resolution, b.resolution),
             schema,
             self.omissions + other.omissions,
         )

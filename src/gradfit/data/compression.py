@@ -12,7 +12,7 @@ from gradfit.core.cost import Array
 from gradfit.core.factor import GRAM_ROUNDING, column_norms, factor_of_covariance, factor_of_rows
 from gradfit.data.blocks import CACHE_VALUES, fold, shifted
 from gradfit.data.compressed import Compressed
-from gradfit.data.rows import Rows
+from gradfit.data.rows import EPS, Rows
 from gradfit.limits import MAX_COLUMNS
 
 FINAL_LOSS = 1e-12  # the relative error in theta that Gram products may cause when nothing corrects it
@@ -211,11 +211,22 @@ def _check_size(rows: Rows) -> None:
         )
 
 
+def _resolution(rows: Rows) -> np.ndarray:
+    """The relative rounding that each column came with. Small whole numbers, such as years, have none."""
+    precision = rows.precision
+    if precision == EPS or not rows.used:
+        return np.array(EPS)
+    sample = _sample(rows)[1][:, : rows.features]
+    return np.where(((sample == sample.round()) & (abs(sample) * precision < 1)).all(axis=0), EPS, precision)
+
+
 def _compressed(
     rows: Rows, origin: Array, offset: Array, factor: Array, rounding: float, inverse: Array = None
 ) -> Compressed:
     counts = (rows.features, rows.used, rows.weight)
-    return Compressed(origin, offset, factor, *counts, rounding, rows.resolution, rows.schema, rows.omissions, inverse)
+    return Compressed(
+        origin, offset, factor, *counts, rounding, _resolution(rows), rows.schema, rows.omissions, inverse
+    )
 
 
 def compress_chunk(rows: Rows) -> Compressed:

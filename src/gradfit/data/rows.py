@@ -43,8 +43,8 @@ class Rows:
         return not isinstance(self.X, jax.Array) and (self.device is None or self.device.platform == "cpu")
 
     @property
-    def resolution(self) -> float:
-        """The relative rounding that X's entries came with."""
+    def precision(self) -> float:
+        """The relative rounding of X's dtype, or of float64 if that is coarser."""
         return max(float(jax.numpy.finfo(self.X.dtype).eps), EPS) if self.X.dtype.kind in "fV" else EPS
 
     @cached_property
@@ -92,6 +92,11 @@ def as_rows(X: Any, y: Any, weights: Any, missing: str | None, device: Any = Non
     return rows
 
 
+def refuse_tracers(*values: Any) -> None:
+    if any(isinstance(value, jax.core.Tracer) for value in values):
+        raise ValueError("this can't run under jit, vmap or grad; gradfit.descend can")
+
+
 def is_sparse(values: Any) -> bool:
     sparse = sys.modules.get("scipy.sparse")  # nothing can be sparse before it is imported
     return sparse is not None and sparse.issparse(values)
@@ -99,8 +104,7 @@ def is_sparse(values: Any) -> bool:
 
 def as_numbers(name: str, values: Any) -> Any:
     """Any container of real numbers as a two-dimensional array."""
-    if isinstance(values, jax.core.Tracer):
-        raise ValueError("fit can't run under jit, vmap or grad; gradfit.descend can")
+    refuse_tracers(values)
     if is_sparse(values):
         values = sys.modules["scipy.sparse"].csr_array(as_columns(values))
         if not values.has_canonical_format:

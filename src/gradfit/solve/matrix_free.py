@@ -14,6 +14,7 @@ from gradfit.core.preconditioning import Geometry, reciprocal, target_scale
 from gradfit.data.compression import moments
 from gradfit.data.rows import EPS, Rows, is_sparse
 from gradfit.solve.driver import stretches
+from gradfit.solve.refinement import mean_squares
 
 _RESOLVED = 1e-3  # also about the chance that the probe overlooks a flat direction
 
@@ -54,14 +55,18 @@ def survey(rows: Rows, problem: Problem, l2: float, intercept: bool, most_steps:
     options = Options("cg", tol=0, max_steps=int(most_steps), theta0=geometry.whitened.theta(start) * unit)
     settings = options.settings((n + 1, len(unit)), dtype, 0)
     task = jax.device_put(Task(problem._replace(y=problem.y * 0), geometry, settings))
-    sizes, betas = [], []
-    for state, _, _ in stretches(options.recipe(len(rows), n + 1)._replace(centres=False), task, longest=1):
+    sizes, betas, flat = [], [], np.finfo(dtype).eps ** 0.65
+    for state, theta, _ in stretches(
+        options.recipe(len(rows), n + 1)._replace(centres=False, may_be_flat=False), task, longest=1
+    ):
         left, gradient = np.asarray(state.phi)[:, 0] * varies, np.asarray(state.gradient)[:, 0]
         if size := np.asarray(state.optimizer.step_size)[0]:
             sizes.append(size)
             betas.append(np.asarray(state.optimizer.beta)[0])
         remaining = np.linalg.norm(left)
         is_singular = bool(remaining > _RESOLVED and np.linalg.norm(gradient) < np.finfo(dtype).eps ** 0.75 * remaining)
+        if is_singular:  # the gradient shrinks as the square of the flatness, so ask the rows themselves
+            is_singular = not l2 and _hypothesis_size(np.asarray(theta)[:, :1] / unit[0], rows) < flat * remaining
         if remaining <= _RESOLVED or is_singular:
             lowest, highest = _ritz_range(sizes, betas)
             undetermined = np.append(False, spread == 0) | (is_singular & (abs(left) > 1e-5 * abs(left).max()))
@@ -72,6 +77,10 @@ def survey(rows: Rows, problem: Problem, l2: float, intercept: bool, most_steps:
             if expected_steps(math.sqrt(highest / lowest)) > most_steps:
                 break
     return None
+
+
+def _hypothesis_size(theta: np.ndarray, rows: Rows) -> float:
+    return math.sqrt(mean_squares(theta.astype(np.float64), replace(rows, y=rows.y[:, :1] * 0))[0])
 
 
 def _ritz_range(sizes: list[Any], betas: list[Any]) -> tuple[float, float]:

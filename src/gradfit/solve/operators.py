@@ -88,6 +88,7 @@ class HostMatrix:
 
 
 def problem_of_rows(rows: Rows, l2: float, intercept: bool, dtype: Any, host: HostProducts | None) -> Problem:
+    X: Any
     if host is not None:
         X = host.matrix
     else:
@@ -110,8 +111,12 @@ def _aligned_copy(X: np.ndarray, dtype: Any) -> np.ndarray:
     raw = np.empty(X.size * np.dtype(dtype).itemsize + 64, np.uint8)
     copy = raw[-raw.ctypes.data % 64 :][: len(raw) - 64].view(dtype).reshape(X.shape)
     size = max(2**20 // X.shape[1], 1)
-    spans = [slice(start, start + size) for start in range(0, len(X), size)]
-    in_threads(lambda spans: [np.copyto(copy[span], X[span]) for span in spans], spans)
+
+    def fill(starts: Iterable[int]) -> None:
+        for start in starts:
+            copy[start : start + size] = X[start : start + size]
+
+    in_threads(fill, range(0, len(X), size))
     return copy
 
 

@@ -1,6 +1,8 @@
 """Preconditioned descent steps whose gradient comes from the rows themselves, to win back what the factor lost."""
 
+import math
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -55,6 +57,8 @@ def refine(theta: np.ndarray, parts: Iterable[Rows], weight: float, whitening: W
         with np.errstate(over="ignore", invalid="ignore"):
             costs = (costs - (whitened**2).sum(axis=0) * unit * unit / 2).clip(min=0)
         error, previous = error * max(contraction, 2 * size / previous), size
+        # Centring the gradient cancels each mean times the mean residual, which is small only from the next step on.
+        error += EPS * offset * whitening.amplification * float((abs(whitened[0]) / geometry.slope_size(theta)).max())
         if error <= goal or steps == _MOST_PASSES:
             break
     return Refined(exact.high, costs, steps, max(error, floor, EPS / 2))
@@ -79,6 +83,9 @@ def _gradient(
 ) -> tuple[np.ndarray, np.ndarray]:
     """∇J and the mean squared residual, with y in the given unit. Without an origin, in doubled precision."""
     theta = Doubled(theta.high / unit, theta.low / unit)
+    if not 1e-50 < weight < 1e50:  # such weights could take the sums out of range
+        weight, exponent = math.frexp(weight)
+        parts = (replace(rows, weights=np.ldexp(np.asarray(rows.weights), -exponent)) for rows in parts)
     if origin is None:
         first, rest, squares = _total(parts, _doubled_sums, theta, unit)
     else:

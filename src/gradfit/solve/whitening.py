@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradfit.core.factor import column_norms, factor_of_rows, hessian_rows, triangular_inverse
+from gradfit.core.factor import RANK_ROUNDING, column_norms, factor_of_rows, hessian_rows, triangular_inverse
 from gradfit.core.preconditioning import Geometry, reciprocal, target_scale
 from gradfit.data.compressed import Compressed
 from gradfit.data.compression import amplification
@@ -46,7 +46,7 @@ def whiten(compressed: Compressed, l2: float, intercept: bool) -> Whitening:
     # What rounding alone may have put in each column: that of the data as given, and that of the factor.
     noise = np.minimum(2 * compressed.resolution * (spread + abs(centre[:n])), spread / 100) * (not l2)
     spread = spread * (spread > EPS * abs(centre[:n]) * (not l2))  # constant, but for rounding
-    noise = np.where(spread > 0, noise + 16 * n**0.5 * EPS * spread, np.inf)
+    noise = np.where(spread > 0, noise + RANK_ROUNDING * n**0.5 * EPS * spread, np.inf)
 
     undetermined = np.zeros(n + 1, bool)
     with np.errstate(all="ignore"):
@@ -59,10 +59,10 @@ def whiten(compressed: Compressed, l2: float, intercept: bool) -> Whitening:
         explained, residual = kept, np.hypot(residual, column_norms(explained - rotation @ kept))
     geometry = Geometry(centre[:n], spread, root, inverse, y_scale)
     optimum = np.concatenate([centre[None, n:], explained])
-    magnified = max(amplification(spread, inverse), 1)
-    return Whitening(
-        geometry, optimum, residual, undetermined, magnified, compressed.rounding, compressed.rows, intercept
-    )
+    magnified, rounding = max(amplification(spread, inverse), 1), compressed.rounding
+    if not intercept:
+        rounding *= max(float(geometry.centred_share(column_norms(compressed.factor[:, :n]))), EPS)
+    return Whitening(geometry, optimum, residual, undetermined, magnified, rounding, compressed.rows, intercept)
 
 
 def _without_flat_directions(root: np.ndarray, noise: np.ndarray, mean: np.ndarray) -> tuple[np.ndarray, ...]:

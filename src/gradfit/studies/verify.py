@@ -14,7 +14,7 @@ from gradfit.core import by_hand
 from gradfit.core.cost import Array
 from gradfit.core.cost import cost as our_cost
 from gradfit.core.factor import column_norms
-from gradfit.core.options import Options, check_choice
+from gradfit.core.options import Options, checked_dtype
 from gradfit.data.rows import EPS, Rows
 from gradfit.data.sources import Source
 from gradfit.limits import MAX_VERIFIED_COLUMNS
@@ -101,8 +101,7 @@ def verify(
         rows = Source(X, y, **reading).open(revisited=True)
         assert isinstance(rows, Rows)
         _check(rows, has_own_cost=cost is not None, l2=l2)
-        dtype = np.dtype(dtype or (np.float32 if rows.resolution > EPS else np.float64)).type
-        check_choice("dtype", dtype, (np.float64, np.float32))
+        dtype = checked_dtype(dtype or (np.float32 if rows.precision > EPS else np.float64))
         matrix, target, weights = jax.tree.map(lambda values: np.asarray(values, dtype), rows.block(0, len(rows)))
         data = (matrix[:, 0] if rows.schema is None and np.ndim(X) == 1 else matrix, target[:, 0])
         scales = _parameter_scales(matrix, target)
