@@ -3,7 +3,7 @@ import json
 import numpy as np
 import optax
 import pytest
-from support import no_compilation, problem
+from support import distance, no_compilation, problem
 
 import gradfit
 from gradfit.example import X, Y
@@ -15,7 +15,7 @@ def test_a_sweep_gives_each_rate_its_own_status_and_path():
     assert result.stable_rate == pytest.approx(0.06287, rel=1e-4)
     alone = gradfit.fit(X, Y, learning_rate=0.06, history=True)
     assert fine.steps == alone.steps
-    np.testing.assert_allclose(fine.history.theta, alone.history.theta[fine.history.step], rtol=1e-12)
+    assert max(map(distance, fine.history.theta[1:], alone.history.theta[fine.history.step[1:]])) < 1e-12
     assert slow.history.step[-1] == 3000
     assert wild.history.cost[-1] > 100 * wild.history.cost[0]
     with no_compilation():

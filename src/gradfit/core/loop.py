@@ -12,7 +12,7 @@ from gradfit.core.cost import Array, Problem, costs, squared
 from gradfit.core.history import History
 from gradfit.core.optimizers import ConjugateState, Curvature
 from gradfit.core.options import Recipe, Settings
-from gradfit.core.preconditioning import Geometry
+from gradfit.core.preconditioning import Coordinates, Geometry
 from gradfit.core.status import Status
 
 
@@ -80,12 +80,14 @@ class Loop:
         # Once the rows themselves are centred, no offset has to cancel in the gradient.
         self.user_geometry, self.uncentred = geometry, geometry.coordinates("none")
         if recipe.precondition != "none" and recipe.centres:
-            self.uncentred = self.uncentred._replace(shift=geometry.mean)
+            self.uncentred = Coordinates(geometry.mean, self.uncentred.basis)
             problem = problem._replace(X=problem.X - problem.ones * geometry.mean)
             geometry = geometry._replace(mean=jnp.zeros_like(geometry.mean))
         self.problem, self.geometry, self.coordinates = problem, geometry, geometry.coordinates(recipe.precondition)
         given_rate = self.settings.learning_rate is not None or recipe.schedule is not None
         self.chooses_rate = isinstance(recipe.method, str) and not given_rate
+        is_plain = recipe.schedule is None and not recipe.batch_size
+        self.is_linear = is_plain and recipe.method in ("gd", "momentum", "nesterov")  # in the gradients
 
     def start(self) -> State:
         """The state at step -1. The loop's first turn only looks at the start, so that is compiled just once."""
@@ -110,9 +112,28 @@ class Loop:
             history=history.empty(points, self.coordinates.theta(phi)) if points else None,
         )
 
-    def advance(self, state: State, until: Array) -> tuple[State, Array, Array]:
-        """Step until the run ends or reaches step `until`. Also returns theta and the cost there."""
-        state = jax.lax.while_loop(lambda s: (s.status == status.RUNNING) & (s.step < until), self._step, state)
+    def advance(self, state: State, until: Array, together: str | None = None) -> tuple[State, Array, Array]:
+        """Step until the run ends or reaches step `until`. Also returns theta and the cost there.
+
+        `together` names a vmap axis of runs. Left to itself, vmap would copy every history at every step.
+        """
+
+        def goes_on(state: State) -> Array:
+            return (state.status == status.RUNNING) & (state.step < until)
+
+        def turn(state: State) -> State:
+            path, state = state.history, state._replace(history=None)
+            moved = self._step(state)
+            if together:
+                moved = jax.tree.map(partial(jnp.where, goes_on(state)), moved, state)
+            path = path and history.record(path, moved.step, *self._in_user_units(moved), self.settings.max_steps)
+            return moved._replace(history=path)
+
+        state = jax.lax.while_loop(
+            lambda state: jax.lax.psum(jnp.int32(goes_on(state)), together) > 0 if together else goes_on(state),
+            turn,
+            state,
+        )
         return state, *self._in_user_units(state)
 
     def run(self) -> Descent:
@@ -143,7 +164,10 @@ class Loop:
             size = self.recipe.batch_size
             return self._epoch(state, size) if size else self._update(state, self.problem)
 
-        phi, optimizer = jax.lax.cond(state.step >= 0, move, lambda: (state.phi, state.optimizer))
+        if self.is_linear:  # on the first turn the gradient is zero, so nothing moves
+            phi, optimizer = move()
+        else:
+            phi, optimizer = jax.lax.cond(state.step >= 0, move, lambda: (state.phi, state.optimizer))
         if isinstance(optimizer, ConjugateState):
             values, gradient = state.costs + optimizer.cost_change, optimizer.gradient
         else:
@@ -234,17 +258,13 @@ class Loop:
             (self._has_diverged(state, watch), status.DIVERGED),
         ):
             code = jnp.where(holds, ending_code, code)
-        path = state.history and history.record(
-            state.history, step, *self._in_user_units(state), self.settings.max_steps
-        )
-        return state._replace(status=code, watch=watch, history=path)
+        return state._replace(status=code, watch=watch)
 
     def _has_diverged(self, state: State, watch: Watch) -> Array:
         cost, recipe = state.costs.sum(), self.recipe
         scale = jnp.maximum(watch.first_cost, (self.geometry.y_scale**2).sum())
         diverged = ~jnp.isfinite(cost + state.phi.sum()) | ((cost > 1e6 * scale) & (watch.rises >= 30))
-        is_linear = recipe.method in ("gd", "momentum", "nesterov") and recipe.loss is squared
-        if is_linear and self.settings.learning_rate is not None and not recipe.batch_size:
+        if self.is_linear and recipe.loss is squared and self.settings.learning_rate is not None:
             # The outcome is certain, but run on a little, so that the path shows it.
             rise = jnp.where(state.step >= self.settings.max_steps, 1, 1e3)
             diverged |= (self.settings.learning_rate > state.stable_rate) & (cost > rise * watch.first_cost)
@@ -264,15 +284,15 @@ def outcome(state: State, theta: Array, cost: Array) -> Descent:
 def compiled(phase: str, recipe: Recipe, task: Task, *arguments: Any) -> Any:
     """Call a method of `Loop` under `jit`. An array of learning rates gives one run for each."""
 
-    def call(task: Task, *arguments: Any) -> Any:
+    def call(rate: Array | None, *arguments: Any, **options: Any) -> Any:
         with jax.default_matmul_precision("highest"):
-            return getattr(Loop(recipe, task), phase)(*arguments)
+            loop = Loop(recipe, task._replace(settings=task.settings._replace(learning_rate=rate)))
+            return getattr(loop, phase)(*arguments, **options)
 
     rates = task.settings.learning_rate
     if rates is None or rates.ndim == 0:
-        return call(task, *arguments)
-    # In turn, not by vmap: a finished run then costs nothing, and no history is copied at each step.
-    return jax.lax.map(
-        lambda each: call(task._replace(settings=task.settings._replace(learning_rate=each[0])), *each[1:]),
-        (rates, *arguments),
-    )
+        return call(rates, *arguments)
+    if phase == "advance" and jnp.ndim(task.problem.ones):  # compressed: a step is too small to run alone
+        return jax.vmap(partial(call, together="rates"), axis_name="rates")(rates, *arguments)
+    # In turn, so that the rows' residuals are held once, and a finished run costs nothing.
+    return jax.lax.map(lambda each: call(*each), (rates, *arguments))

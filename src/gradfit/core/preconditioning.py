@@ -24,6 +24,13 @@ class Coordinates(NamedTuple):
         return slopes.__array_namespace__().concatenate([theta_gradient[:1], slopes])
 
 
+class _Unchanged(Coordinates):
+    """θ = φ. XLA would not drop the products with zeros and ones, which take a third of a small step."""
+
+    def theta(self, phi: Array) -> Array:
+        return phi
+
+
 class Geometry(NamedTuple):
     """The shape of the squared loss's bowl. H is its Hessian in the slopes, after centring, penalty included.
 
@@ -48,7 +55,7 @@ class Geometry(NamedTuple):
 
     def coordinates(self, precondition: str) -> Coordinates:
         if precondition == "none":
-            return Coordinates(jnp.zeros_like(self.mean), jnp.ones_like(self.mean))
+            return _Unchanged(jnp.zeros_like(self.mean), jnp.ones_like(self.mean))
         if precondition == "centre":  # one scale for all columns, so the norm of the slopes keeps its meaning
             return Coordinates(self.mean, (self.spread > 0) * reciprocal(self.spread.max()))
         return Coordinates(self.mean, reciprocal(self.spread)) if precondition == "scale" else self.whitened

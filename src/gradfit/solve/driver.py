@@ -34,7 +34,7 @@ def run_briefly(recipe: Recipe, task: Task) -> Descent:
 def stretches(recipe: Recipe, task: Task, longest: int = 2**30) -> Iterator[tuple[State, Array, Array]]:
     """The state, theta and cost every so often. A compiled loop can't be interrupted, so stretches are short."""
     state = compiled("start", recipe, task)
-    work = (math.prod(task.problem.X.shape) + 2_000) * state.step.size
+    work = math.prod(task.problem.X.shape) * state.step.size + 2_000
     length, until = 1.0 if recipe.batch_size else max(2e7 / work, 1), 0
     while (np.asarray(state.status) == status.RUNNING).any():
         until = min(until + min(int(length), longest), int(task.settings.max_steps))
