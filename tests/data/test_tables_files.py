@@ -133,6 +133,7 @@ FAULTS = {
     "line 2, column 'age': '0 kg' is not a plain": table(rows=[[a, b, c + " kg", d] for a, b, c, d in ROWS]),
     "line 2, column 'size': '1,000.5' .* thousands": table(rows=[[f'"1,{d[1:]}"', b, c, d] for _, b, c, d in ROWS]),
     "line 2, column 'size': '1.234' .* thousands": table(";").replace(".", ",").replace("-3,0", "1.234"),
+    "line 2, column 'b': '2.931,28' .* thousands": "a;b;price\n" + "50,7;2.931,28;1.760,81\n" * 3,
     "line 42: 'Source: a survey' doesn't have the table's 4 cells": CLEAN + "Source: a survey\n",
     "'Total', is a row of totals": CLEAN + ",Total,300,50000\n",
     "line 37: .* 4 cells but 5": changed(35, 3, "1,2"),

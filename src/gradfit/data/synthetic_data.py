@@ -74,7 +74,7 @@ def _block(
     rows: int, seed: int, index: int, theta: jax.Array, spectrum: jax.Array | None, noise: float
 ) -> tuple[jax.Array, jax.Array]:
     X_key, noise_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), index))
-    X = jax.random.normal(X_key, (rows, len(theta) - 1), jnp.float64)
+    X = jax.random.normal(X_key, (rows * (len(theta) - 1),), jnp.float64).reshape(rows, -1)
     if spectrum is not None:
         # The cosine transform is orthogonal, mixes every column with every other, and needs no n × n matrix.
         X = jax.scipy.fft.idct(X * spectrum, norm="ortho", axis=1)

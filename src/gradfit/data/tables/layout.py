@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from gradfit.data.tables.cells import label, number
 
+_GROUPED = re.compile(r"[-+]?\d{1,3}([.,' ]\d{3})+([.,]\d+)?")  # refused later, but it shows the separator
+
 
 class Layout(NamedTuple):
     separator: str
@@ -103,7 +105,7 @@ def _fitness(lines: list[str], separator: str) -> tuple[bool, bool, int, int]:
     rows = _rows(lines, separator) if any(separator in line for line in lines) else {}
     length = _usual_length(rows) if rows else 0
     alike = [row for row in rows.values() if len(row) == length]
-    numbers = sum(_is_number(cell) for row in alike[-10:] for cell in row)
+    numbers = sum(_is_number(cell) or bool(_GROUPED.fullmatch(cell)) for row in alike[-10:] for cell in row)
     if length < 2 or (separator == " " and not numbers):
         return False, False, 0, 0
     return 2 * len(alike) > len(rows), separator != " ", numbers, len(alike)
