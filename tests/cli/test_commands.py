@@ -101,7 +101,7 @@ def test_a_mistake_is_one_clear_line(run, arguments, message):
 
 
 def test_verify_fails_on_a_mismatch(run):
-    Path("mine.py").write_text("def gradient(theta, X, y):\n    return theta\n")
+    Path("mine.py").write_text("def gradient(theta, X, y):\n    return theta + X @ theta[1:] @ y\n")
     assert run("verify")[0] == run("verify", "t.csv", "--target", "=price", "--dtype", "float32")[0] == 0
     status, out, _ = run("verify", "--gradient", "mine.py:gradient")
     assert (status, "MISMATCH: Your gradient" in out) == (1, True)

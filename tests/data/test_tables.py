@@ -124,7 +124,7 @@ def test_y_and_weights_follow_the_rows_that_stay():
         ({"target": "y", "weights": "x"}, "row 1, column 'x': the weight -2 is negative"),
         ({"y": [1, np.inf, 2]}, "row 1, column 'y': inf is not a finite"),
         ({"y": pd.Series([1, 2, 3], [2, 1, 0])}, "index in another order"),
-        ({"target": "text"}, "row 0, column 'text': 'a' is not a number"),
+        ({"target": "text"}, "column 'text' is text, but a target"),
         ({"target": "y", "features": ["x", "y"]}, "'y' .* twice"),
         ({"target": "y", "y": [1, 2, 3]}, "not both"),
         ({"target": "y", "missing": "fill"}, "'drop' or 'raise'"),

@@ -45,7 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (ValueError, OSError, MemoryError, DivergenceError) as error:
-        print(f"gradfit: error: {printable(str(error) or 'out of memory')}", file=sys.stderr)
+        message = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else str(error)
+        print(f"gradfit: error: {printable(message or 'out of memory')}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

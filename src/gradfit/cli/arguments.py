@@ -10,7 +10,9 @@ TABLE_OPTIONS = ("target", "features", "weights", "missing")
 def add_table_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the table")
     group.add_argument("--target", metavar="NAME", action="append", help="the column to predict; repeat for several")
-    group.add_argument("--features", metavar="NAME", nargs="+", help="the columns to use (default: all others)")
+    group.add_argument(
+        "--features", metavar="NAME", nargs="+", help="the columns to use, with spaces between (default: all others)"
+    )
     group.add_argument("--weights", metavar="NAME", help="a column of row weights")
     group.add_argument("--missing", choices=["drop", "raise"], help="what an empty cell does (default: drop)")
 

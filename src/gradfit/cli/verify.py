@@ -27,16 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    X, y = (arguments.files, None) if arguments.files else (example.X, example.Y)
+    X, y = (arguments.files, None) if arguments.files else ([[x] for x in example.X], example.Y)
     functions: dict[str, Any] = {
         name: _function(place) for name, place in given(arguments, ("gradient", "cost")).items()
     }
-    try:
-        report = gradfit.verify(X, y, **functions, **given(arguments, (*TABLE_OPTIONS, "l2", "dtype", "seed")))
-    except Exception as error:
-        if isinstance(error, ValueError) or not functions:
-            raise
-        raise ValueError(f"your function raised {error!r}") from None
+    report = gradfit.verify(X, y, **functions, **given(arguments, (*TABLE_OPTIONS, "l2", "dtype", "seed")))
     print(report)
     return 0 if report.ok else 1
 

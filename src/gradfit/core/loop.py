@@ -73,10 +73,8 @@ class Loop:
         self.unit = jnp.ones_like(geometry.y_scale)
         if recipe.loss is squared and recipe.precondition != "none":
             self.unit = geometry.unit
-        problem, geometry = (
-            problem._replace(y=problem.y / self.unit),
-            geometry._replace(y_scale=geometry.y_scale / self.unit),
-        )
+        problem = problem._replace(y=problem.y / self.unit)
+        geometry = geometry._replace(y_scale=geometry.y_scale / self.unit)
         # Once the rows themselves are centred, no offset has to cancel in the gradient.
         self.user_geometry, self.uncentred = geometry, geometry.coordinates("none")
         if recipe.precondition != "none" and recipe.centres:
@@ -197,9 +195,8 @@ class Loop:
             values, gradient = self._evaluate(phi, rows)
             if self.chooses_rate:  # SVRG: without it no constant rate could reach the tolerance
                 gradient += anchor.gradient - self._evaluate(anchor.phi, rows)[1]
-            return self._update(
-                anchor._replace(phi=phi, costs=values, gradient=gradient, optimizer=optimizer), rows
-            ), None
+            state = anchor._replace(phi=phi, costs=values, gradient=gradient, optimizer=optimizer)
+            return self._update(state, rows), None
 
         key = jax.random.fold_in(jax.random.key(self.settings.shuffle_seed), anchor.step)
         order = batches.shuffled(key, len(self.problem.y))
@@ -271,9 +268,8 @@ class Loop:
         return diverged
 
     def _in_user_units(self, state: State) -> tuple[Array, Array]:
-        return self.uncentred.theta(self.coordinates.theta(state.phi)) * self.unit, (
-            state.costs * self.unit * self.unit
-        ).sum()
+        theta = self.uncentred.theta(self.coordinates.theta(state.phi))
+        return theta * self.unit, (state.costs * self.unit * self.unit).sum()
 
 
 def outcome(state: State, theta: Array, cost: Array) -> Descent:

@@ -94,7 +94,7 @@ def compare(
     check_count("repeats", repeats, 1)
     if not isinstance(methods, Mapping):
         listed = [methods] if isinstance(methods, str) else methods
-        methods = {m if isinstance(m, str) else f"method {index + 1}": m for index, m in enumerate(listed)}
+        methods = {_label(method, index): method for index, method in enumerate(listed)}
     timings, thetas = [], []
     for name, method in methods.items():
         own = method if isinstance(method, Mapping) else {"method": method}
@@ -110,6 +110,12 @@ def compare(
     best = fit(X, y, **{name: options[name] for name in _DESCRIBE_THE_PROBLEM if name in options})
     errors = [float(np.linalg.norm(theta - best.theta) / (np.linalg.norm(best.theta) or 1)) for theta in thetas]
     return Comparison(best.rows, len(best.coef), [t._replace(error=e) for t, e in zip(timings, errors, strict=True)])
+
+
+def _label(method: Any, index: int) -> str:
+    if isinstance(method, Mapping):
+        return ", ".join(f"{name}={value}" for name, value in method.items())
+    return method if isinstance(method, str) else f"method {index + 1}"
 
 
 def _quiet_fit(X: Any, y: Any, **options: Any) -> Model | None:

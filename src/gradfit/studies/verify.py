@@ -155,6 +155,8 @@ def _derivatives(cost: Callable[..., Array], points: np.ndarray, scales: np.ndar
         results = [np.asarray(part) for part in _compiled_derivatives(cost, points, scales, data)]
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError):
         raise ValueError("cost must be a JAX function that can be traced: use jax.numpy in place of numpy") from None
+    except Exception as error:
+        raise _failure("cost", error, points[0], data[0]) from error
     if not np.isfinite(results[2]).all():
         raise ValueError("the cost is not finite at some of the points; pass others with points=")
     return results
@@ -216,8 +218,16 @@ def _by_hand(
     ]
 
 
+def _failure(function: str, error: Exception, theta: np.ndarray, X: np.ndarray) -> ValueError:
+    given = f"theta {theta.shape}, the intercept first, and X {X.shape}, with no column of ones"
+    return ValueError(f"the {function} raised {error!r}; it was given {given}")
+
+
 def _call(gradient: Callable[..., Array], theta: np.ndarray, data: tuple[np.ndarray, ...]) -> np.ndarray:
-    result = np.asarray(gradient(theta.copy(), *(values.copy() for values in data)), np.float64)
+    try:
+        result = np.asarray(gradient(theta.copy(), *(values.copy() for values in data)), np.float64)
+    except Exception as error:
+        raise _failure("gradient", error, theta, data[0]) from error
     if result.size != theta.size:
         raise ValueError(f"gradient must return {theta.size} values, one for each entry of theta, not {result.size}")
     return result.ravel()

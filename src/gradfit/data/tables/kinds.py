@@ -21,8 +21,10 @@ from gradfit.data.tables.cells import (
 )
 
 SAMPLE_CELLS = 10_000
-# A number with what people put around it: 1,234.5  $12  (3)  40 kg  7%
-_DRESSED = re.compile(r"[-+−(]?([$€£¥₹]?) ?[-+−]?\d[\d.,' ]*(?<! )[-)]? ?(\D{0,12})")
+# A number with what people put around it: 1,234.5  $12  EUR 5  (3)  40 kg  9 m2  7%
+_DRESSED = re.compile(
+    r"[-+−(]?([A-Z]{3} |[A-Z]{0,2}[$€£¥₹]|) ?[-+−]?\d[\d.,' ]*(?<! )[-)]? ?([^\d,]{0,12}(?:(?<=[a-z])[23])?)"
+)
 _DATE_LIKE = re.compile(r"(.*\D)?\d\d?\D.*(?<!\d)(19|20)\d\d(\D.*)?")
 
 
@@ -111,6 +113,10 @@ class Survey:
                 code = [label(raw) for raw in cells.labels].index(text)
                 self._doubt = f"{chunk.place(int(np.argmax(cells.codes == code)))}, column {self.name!r}: {text!r}"
 
+    @property
+    def has_no_numbers(self) -> bool:
+        return bool(self._counts) and all(number(text) is None for text in self._counts)
+
     def date_form(self) -> str:
         if len(self.date_forms) > 1 and self._doubt:
             raise ValueError(f"{self._doubt} is a date whose day and month can't be told apart; use YYYY-MM-DD")
@@ -148,7 +154,10 @@ def as_numbers(cells: Cells, chunk: Chunk, name: str, date_form: str | None = No
         if date_form:
             problem = "is not a date like the others; use YYYY-MM-DD"
         elif _DRESSED.fullmatch(label(text)):
-            problem = "is not a plain number; remove thousands separators and units, and use one decimal mark"
+            problem = (
+                "is not a plain number; remove thousands separators and units, and use one decimal mark. "
+                "If these are categories, start each with a word; to leave them out, name the features"
+            )
         else:
             problem = "is not a number; correct it, empty the cell, or delete the row if it isn't data"
         raise refuse(chunk, faulty, name, f"{text!r} {problem}")

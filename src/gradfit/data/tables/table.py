@@ -47,6 +47,9 @@ class Table:
         self._all_names = {name.casefold() for name in names} if features is None else None
 
         surveys = survey_columns(self._sources(), inputs + outputs)
+        for name in outputs:
+            if surveys[name].kind == "text" and surveys[name].has_no_numbers:
+                raise ValueError(f"column {name!r} is text, but a target or weights must be numbers")
         reasons = {name: surveys[name].why_useless() for name in inputs if features is None}
         self._left_out = {name: reason for name, reason in reasons.items() if reason}
         self._features = [Column(name, surveys[name].kind or "number") for name in inputs if not reasons.get(name)]
