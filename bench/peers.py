@@ -2,6 +2,7 @@
 
 import importlib.util
 import warnings
+from functools import lru_cache
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +17,12 @@ def theta_of(estimator):
     return np.append(estimator.intercept_, estimator.coef_)
 
 
+_ones = lru_cache(1)(np.ones)
+
+
 def normal_equation(X, y):
     """As fast as NumPy allows: no copy, no centring of the rows, no validation."""
-    ones = np.ones(len(y), X.dtype)
+    ones = _ones(len(y), X.dtype)
     X_mean, y_mean = ones @ X / len(y), y.mean()
     gram, moment = X.T @ X - len(y) * np.outer(X_mean, X_mean), y @ X - len(y) * y_mean * X_mean
     slopes = np.linalg.solve(gram, moment)

@@ -1,5 +1,7 @@
 """What research scripts do: many steps, many fits, many rates, mini-batches."""
 
+from functools import partial
+
 import jax
 import numpy as np
 
@@ -11,7 +13,8 @@ from bench.timing import error, race
 
 def run(arguments):
     rows = []
-    for job in (_textbook, _bootstrap, _sweep, _mini_batches):
+    bootstraps = (partial(_bootstrap, "as weights", _by_weights), partial(_bootstrap, "as copied rows", _by_copies))
+    for job in (_textbook, *bootstraps, _sweep, _mini_batches):
         with jax.enable_x64(True):
             label, ours, peer, theirs, check = job()
             timed = race({"ours": ours, "theirs": theirs})
@@ -40,18 +43,25 @@ def _textbook():
     )
 
 
-def _bootstrap():
+def _bootstrap(label, resampled_fit):
     X, y = workloads.dense(1_000, 5)
     draws = np.random.default_rng(0).integers(0, 1_000, (1_000, 1_000))
-    on_device = jax.device_put((X, y, draws))
-    fits = jax.jit(jax.vmap(lambda X, y, rows: gradfit.descend(X[rows], y[rows]).theta, (None, None, 0)))
+    on_device, fits = jax.device_put((X, y, draws)), jax.jit(jax.vmap(resampled_fit, (None, None, 0)))
     return (
-        "1,000 bootstrap fits of 1,000 × 5",
+        f"1,000 bootstrap fits of 1,000 × 5, {label}",
         lambda: np.asarray(fits(*on_device)),
         "scikit-learn loop",
         lambda: np.array([peers.scikit_learn(X[rows], y[rows]) for rows in draws]),
         _same,
     )
+
+
+def _by_weights(X, y, rows):
+    return gradfit.descend(X, y, weights=jax.numpy.bincount(rows, length=len(y))).theta
+
+
+def _by_copies(X, y, rows):
+    return gradfit.descend(X[rows], y[rows]).theta
 
 
 def _sweep():

@@ -26,6 +26,7 @@ def draw_fit(ax: Any, model: Model, sample: Sample, target: int) -> Figure:
     name, x, y = model.targets[target], sample.X[:, 0], sample.y[:, target]
     if len(model.coef) > 1:
         _scatter(ax, _predicted(model, sample, target), y, sample)
+        ax.locator_params("x", nbins=4)
         ax.axline((y.mean(), y.mean()), slope=1, color=RED)
         return finish(ax, f"predicted {name}", f"observed {name}", notes=[sample.note])
     _scatter(ax, x, y, sample)
@@ -57,6 +58,7 @@ def draw_residuals(ax: Any, model: Model, sample: Sample, target: int) -> Figure
     predicted = _predicted(model, sample, target)
     _scatter(ax, predicted, sample.y[:, target] - predicted, sample)
     ax.axhline(0, color=RED)
+    ax.locator_params("x", nbins=4)
     return finish(ax, f"predicted {model.targets[target]}", "residual", notes=[sample.note])
 
 
