@@ -35,7 +35,7 @@ UNIQUE = {
     ),
     "small integers": (np.int8(c_[t, s]), np.uint8(1 + 2 * t + s), [1, 2, 1]),
     "booleans": (t % 2 == 0, 1 + 2 * (t % 2 == 0), [1, 2]),
-    "dates": (np.datetime64("1970-01-02") + np.arange(100), 3 + 2 * t, [1, 2]),
+    "dates": (np.arange(1, 101).astype("datetime64[D]"), 3 + 2 * t, [1, 2]),
 }
 FLAT = {
     "collinear columns": (c_[t / 10, t / 10 + 0.3], 1 + t, None, [-0.5, 5, 5], "x1.*x2"),
