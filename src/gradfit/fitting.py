@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradfit.core.options import DIRECT, Options, checked_dtype, default_tol
+from gradfit.core.options import Options, checked_dtype, default_tol
 from gradfit.data.compressed import Compressed
 from gradfit.data.devices import find_device
 from gradfit.data.rows import Rows, refuse_tracers
@@ -18,7 +18,6 @@ from gradfit.data.streams import Stream
 from gradfit.errors import ConvergenceWarning, DivergenceError, EmptyTableError, RankWarning
 from gradfit.model import Model
 from gradfit.model.evidence import Evidence
-from gradfit.solve.refinement import SMALL_VALUES
 from gradfit.solve.solution import Solution, solve
 
 _READING = ("weights", "target", "features", "missing")
@@ -102,7 +101,7 @@ class Job:
 
     def _kept_rows(self, compressed: Compressed | None) -> Rows | Stream | None:
         if isinstance(self.data, Rows):
-            return self.data.copy() if self.data.values <= SMALL_VALUES else self.data
+            return self.data.copy() if self.data.is_small else self.data
         if isinstance(self.data, Stream) and self.data.rereadable and compressed is not None:
             return self.data.in_schema(compressed.schema)
         return None
@@ -184,6 +183,6 @@ def _shortfall(model: Model, job: Job) -> str:
     if model.status == "max_steps":
         return f"not converged after {model.steps:,} steps: {found}; raise max_steps, or leave the method to 'auto'"
     remedy = "raise tol, drop nearly collinear columns or add a penalty with l2"
-    if job.options.method in DIRECT or not job.options.is_automatic:
+    if not job.options.is_automatic:
         remedy = "leave the method to 'auto', which can use doubled precision, or raise tol"
     return f"not converged, and more steps would not help: {found}; {remedy}"

@@ -39,6 +39,11 @@ class Rows:
         return len(self) * (self.features + self.y.shape[1])
 
     @property
+    def is_small(self) -> bool:
+        """Whether a pass in doubled precision costs only about as much as a fit's fixed overhead."""
+        return self.values <= 5_000
+
+    @property
     def on_host(self) -> bool:
         return not isinstance(self.X, jax.Array) and (self.device is None or self.device.platform == "cpu")
 

@@ -16,7 +16,7 @@ from gradfit.data.compression import FINAL_LOSS, compress_rows, moments
 from gradfit.data.rows import Rows
 from gradfit.data.streams import Stream
 from gradfit.limits import MAX_FALLBACK_COLUMNS
-from gradfit.solve.refinement import SMALL_VALUES, exact_mean_squares, mean_squares
+from gradfit.solve.refinement import exact_mean_squares, mean_squares
 from gradfit.solve.whitening import Whitening, whiten
 
 _CHANGED = "the data has changed since the fit"
@@ -69,7 +69,7 @@ class Evidence:
     @cached_property
     def quality(self) -> Quality:
         data, compressed, n = self.data, self.compressed, len(self.theta) - 1
-        if isinstance(data, Rows) and data.values <= SMALL_VALUES:
+        if isinstance(data, Rows) and data.is_small:
             return self._exact_quality(data)
         if compressed is not None and (compressed.rounding < 1e-10 or not isinstance(data, Rows)):
             mean, factor = compressed.mean, compressed.factor
@@ -100,7 +100,7 @@ class Evidence:
         root = whitening.geometry.whitened.theta(np.eye(len(whitening.optimum)))[:, int(not self.has_intercept) :]
         if whitening.rows <= root.shape[1]:
             return Uncertainty("there are no more rows than parameters")
-        if isinstance(data, Rows) and data.values <= SMALL_VALUES and root.size:
+        if isinstance(data, Rows) and data.is_small and root.size:
             root = _polished(root, data)
         scales = np.where(whitening.undetermined, np.nan, column_norms(root.T))
         return Uncertainty(None, root.shape[1], self._weight, scales, root)

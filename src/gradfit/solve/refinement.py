@@ -17,7 +17,6 @@ from gradfit.data.compression import FINAL_LOSS, Origin, find_origin
 from gradfit.data.rows import EPS, Rows, is_sparse
 from gradfit.solve.whitening import Whitening
 
-SMALL_VALUES = 5_000  # up to here a doubled-precision pass costs about as much as a fit's fixed overhead
 _MOST_PASSES = 12
 _DOUBLED_GAIN = 2.0**-36
 
@@ -33,7 +32,7 @@ def refine(theta: np.ndarray, parts: Iterable[Rows], weight: float, whitening: W
     """`parts` is read once for each step."""
     geometry, floor = whitening.geometry, whitening.error(theta, rounding=0)
     only = parts[0] if isinstance(parts, list) else None
-    is_small = only is not None and only.values <= SMALL_VALUES
+    is_small = only is not None and only.is_small
     origin = None if only is None or is_small or floor > FINAL_LOSS else find_origin(only)
     goal = FINAL_LOSS
     if origin is None:  # a small fit aims past the last digit, so that its small coefficients get theirs too

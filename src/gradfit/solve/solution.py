@@ -16,7 +16,7 @@ from gradfit.data.rows import Rows
 from gradfit.data.sources import Data
 from gradfit.data.streams import Stream
 from gradfit.solve import driver
-from gradfit.solve.refinement import SMALL_VALUES, refine
+from gradfit.solve.refinement import refine
 from gradfit.solve.routes import Route, is_refined, routes
 
 
@@ -117,7 +117,7 @@ def _refined(solution: Solution, data: Data, options: Options, dtype: Any) -> So
     tol = float(options.tol or default_tol(dtype))
     parts: Any = None
     if isinstance(data, Rows):
-        wants_every_digit = dtype == np.float64 and (data.values <= SMALL_VALUES or solution.error > FINAL_LOSS)
+        wants_every_digit = dtype == np.float64 and (data.is_small or solution.error > FINAL_LOSS)
         parts = [data] if wants_every_digit or solution.status == "stalled" else None
     elif isinstance(data, Stream) and data.rereadable and solution.status == "stalled":
         parts = data.in_schema(compressed.schema)  # reading again is dear, so only to meet the tolerance
