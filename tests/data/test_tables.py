@@ -89,11 +89,7 @@ def test_typed_columns_read_alike_from_every_source(kind, tmp_path):
             source = source.convert_dtypes(dtype_backend="pyarrow" if kind == "arrow" else "numpy_nullable")
     got = read(source, target="y")
     assert got.schema.terms == ["flag", "count", "money", "day", "time", "wait", "code=2", "text=NA"]
-    assert got.X.tolist() == [
-        [1, 1, 1.5, 1, 0.5, 1, 1, 1],
-        [0, 2, 2.5, 2, 1, 0.5, 0, 0],
-        [1, 3, 0.5, 31, 2, 2, 1, 0],
-    ]
+    assert got.X.tolist() == [[1, 1, 1.5, 1, 0.5, 1, 1, 1], [0, 2, 2.5, 2, 1, 0.5, 0, 0], [1, 3, 0.5, 31, 2, 2, 1, 0]]
     assert got.omissions.cells == dict.fromkeys(list(TYPED)[:-1], 1)
     np.testing.assert_array_equal(next(read_features(source, got.schema)), [*got.X, [np.nan] * 8])
 
@@ -144,8 +140,7 @@ def test_a_column_of_lists_is_named(library):
 
 
 @pytest.mark.parametrize(
-    "levels",
-    [["1st", "2nd", "3rd"], ["Q1", "Q2", "Q3"], ["18-24", "25-34", "35+"], ["maybe", "false", "true"]],
+    "levels", [["1st", "2nd", "3rd"], ["Q1", "Q2", "Q3"], ["18-24", "25-34", "35+"], ["maybe", "false", "true"]]
 )
 def test_text_with_digits_is_still_text(levels):
     got = read(pd.DataFrame({"c": levels * 3, "y": range(9)}))
@@ -163,10 +158,7 @@ def test_the_fitted_table_can_be_predicted_though_a_dropped_row_has_its_own_leve
 
 
 def test_text_that_is_mostly_na_is_kept():
-    assert read(pd.DataFrame({"c": ["NA"] * 4 + ["EU", "US"], "y": range(6)})).schema.terms == [
-        "c=NA",
-        "c=US",
-    ]
+    assert read(pd.DataFrame({"c": ["NA"] * 4 + ["EU", "US"], "y": range(6)})).schema.terms == ["c=NA", "c=US"]
 
 
 def test_a_masked_y_is_missing():
@@ -199,11 +191,7 @@ def test_rows_are_counted_across_chunks_and_a_dropped_tail_is_reported(tmp_path,
     np.save(tmp_path / "t.npy", frame.to_numpy())
     for source in (frame, tmp_path / "t.parquet", tmp_path / "t.npy"):
         got = read(source, weights=np.arange(50))
-        assert (got.X[:, 0].tolist(), got.weights.tolist(), got.omissions.rows) == (
-            [*range(25)],
-            [*range(25)],
-            25,
-        )
+        assert (got.X[:, 0].tolist(), got.weights.tolist(), got.omissions.rows) == ([*range(25)], [*range(25)], 25)
         with pytest.raises(ValueError, match="row 25, column 'y'"):
             read(source, missing="raise")
 

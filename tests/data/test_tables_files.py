@@ -181,15 +181,7 @@ def test_quotes_and_line_breaks_in_text_lose_no_row(write, level, seen):
 
 @pytest.mark.parametrize(
     "form",
-    [
-        "%Y-%m-%d",
-        "%Y-%m-%dT%H:%M:%SZ",
-        "%Y-%m-%d %H:%M:%S",
-        "%d/%m/%Y",
-        "%m/%d/%y %I:%M %p",
-        "%d.%m.%Y",
-        "%d %b %Y",
-    ],
+    ["%Y-%m-%d", "%Y-%m-%dT%H:%M:%SZ", "%Y-%m-%d %H:%M:%S", "%d/%m/%Y", "%m/%d/%y %I:%M %p", "%d.%m.%Y", "%d %b %Y"],
 )
 def test_dates_count_days(write, form):
     days = np.r_[np.full(30, 19724), 19730:19740]  # only the last rows tell the day from the month

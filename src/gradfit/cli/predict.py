@@ -40,8 +40,5 @@ def run(arguments: argparse.Namespace) -> int:
             row = ",".join(["%r"] * len(header)) + "\n"
             file.write((row * len(values) % tuple(values.ravel().tolist())).replace("nan", "NaN"))
     if missing:
-        print(
-            f"gradfit: predicted NaN for {missing:,} row{'s' * (missing > 1)} with a missing value",
-            file=sys.stderr,
-        )
+        print(f"gradfit: predicted NaN for {missing:,} row{'s' * (missing > 1)} with a missing value", file=sys.stderr)
     return 0

@@ -36,7 +36,6 @@ def shuffled(key: Array, count: int) -> Array:
 def batch(problem: Problem, indices: Array) -> Problem:
     """Some rows, as a problem whose gradient is on average the whole one's."""
     X, y, weights = jax.tree.map(
-        lambda values: values.at[indices].get(mode="promise_in_bounds"),
-        (problem.X, problem.y, problem.weights),
+        lambda values: values.at[indices].get(mode="promise_in_bounds"), (problem.X, problem.y, problem.weights)
     )
     return problem._replace(X=X, y=y, weights=weights, total=problem.total * (len(indices) / len(problem.y)))

@@ -64,12 +64,7 @@ def hypothesis(theta: Array, X: Any) -> Array:
 
 
 def cost(
-    theta: Array,
-    X: Any,
-    y: Array,
-    weights: Array | None = None,
-    l2: Array = 0.0,
-    loss: str | Loss = "squared",
+    theta: Array, X: Any, y: Array, weights: Array | None = None, l2: Array = 0.0, loss: str | Loss = "squared"
 ) -> Array:
     """J(θ) = Σ wᵢ·loss(h(xᵢ) − yᵢ) / Σ wᵢ + (l2/2)·‖θ₁…θₙ‖², summed over the targets if there are several.
 

@@ -63,12 +63,7 @@ class Source:
     def _table_rows(self) -> Iterator[Rows]:
         missing = self.missing or "drop"
         table = Table(
-            self.X,
-            y=self.y,
-            target=self.target,
-            features=self.features,
-            weights=self.weights,
-            missing=missing,
+            self.X, y=self.y, target=self.target, features=self.features, weights=self.weights, missing=missing
         )
         for X, y, weights, schema, omissions in table:
             yield Rows(X, y, None if weights is None else weights.reshape(-1, 1), schema, omissions, self.device)

@@ -55,11 +55,7 @@ def _fields(model: dict[str, Any]) -> dict[str, Any]:
     dtype, history, spread = model["dtype"], model["history"], model["uncertainty"]
     quality = Quality(array(model["quality"]["mean_square"]), array(model["quality"]["r_squared"]))
     uncertainty = Uncertainty(
-        spread["caveat"],
-        spread["rank"],
-        float(spread["weight"]),
-        array(spread["scales"]),
-        array(spread["root"]),
+        spread["caveat"], spread["rank"], float(spread["weight"]), array(spread["scales"]), array(spread["root"])
     )
     return {
         **{name: model[name] for name in ("steps", "status", "method", "rows", "has_intercept")},

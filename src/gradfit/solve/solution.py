@@ -126,11 +126,7 @@ def _refined(solution: Solution, data: Data, options: Options, dtype: Any) -> So
     theta, costs, steps, error = refine(
         solution.theta.astype(np.float64), parts, compressed.weight, whitening, float(options.l2)
     )
-    steps, cost, error = (
-        solution.steps + steps,
-        float(costs.sum()),
-        max(error, float(np.finfo(dtype).eps) / 2),
-    )
+    steps, cost, error = (solution.steps + steps, float(costs.sum()), max(error, float(np.finfo(dtype).eps) / 2))
     history = solution.history
     if history is not None and steps > solution.steps:
         history = History(

@@ -90,12 +90,7 @@ def _without_flat_directions(root: np.ndarray, noise: np.ndarray, mean: np.ndarr
     drift = abs(mean[dependent] - mean[basic] @ mix)  # of the intercept, along each flat direction
     undetermined[0] = (drift > 1e-6 * (size[dependent] + size[basic] @ abs(mix))).any()
     root = triangle[:rank, :rank] * noise[basic] @ relation
-    return (
-        root,
-        _least_norm_inverse(relation) @ (inverse / noise[basic, None]),
-        rotation[:, :rank],
-        undetermined,
-    )
+    return (root, _least_norm_inverse(relation) @ (inverse / noise[basic, None]), rotation[:, :rank], undetermined)
 
 
 def _least_norm_inverse(relation: np.ndarray) -> np.ndarray:

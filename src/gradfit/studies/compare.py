@@ -47,25 +47,9 @@ class Comparison(Sequence[Timing]):
         return {timing.method: timing for timing in self}[key] if isinstance(key, str) else self.timings[key]
 
     def __repr__(self) -> str:
-        header = [
-            f"{self.rows:,} × {self.features:,}",
-            "seconds",
-            "compile",
-            "steps",
-            "error",
-            "memory (MB)",
-            "status",
-        ]
+        header = [f"{self.rows:,} × {self.features:,}", "seconds", "compile", "steps", "error", "memory (MB)", "status"]
         rows = [
-            [
-                name,
-                number(seconds, 3),
-                number(first, 2),
-                f"{steps:,}",
-                number(error, 2),
-                f"{memory / 1e6:,.1f}",
-                status,
-            ]
+            [name, number(seconds, 3), number(first, 2), f"{steps:,}", number(error, 2), f"{memory / 1e6:,.1f}", status]
             for name, seconds, first, steps, error, memory, status in self
         ]
         return aligned([header, *rows])

@@ -63,12 +63,7 @@ class Report:
             table = [["", "value", "expected", "difference", "tolerance", "point", ""]]
             for column, (name, point) in enumerate(zip(self.names, check.excess.argmax(axis=0), strict=True)):
                 value, expected, tolerance, excess = (a[point, column] for a in (*check[1:], check.excess))
-                cells = [
-                    number(value, 9),
-                    number(expected, 9),
-                    f"{abs(value - expected):.1e}",
-                    f"{tolerance:.1e}",
-                ]
+                cells = [number(value, 9), number(expected, 9), f"{abs(value - expected):.1e}", f"{tolerance:.1e}"]
                 table.append([name, *cells, str(point), "ok" if excess <= 1 else "MISMATCH"])
             blocks.append(f"{check.name}\n{aligned(table)}")
         failed = [check.name for check in self.checks if not check.ok]
@@ -109,10 +104,7 @@ def verify(
             points = np.random.default_rng(seed).standard_normal((_POINTS, len(scales))) * scales
             points[0] = 0
         points = np.array(points, dtype, ndmin=2)
-        names = [
-            "intercept",
-            *(rows.schema.terms if rows.schema else (f"x{j + 1}" for j in range(rows.features))),
-        ]
+        names = ["intercept", *(rows.schema.terms if rows.schema else (f"x{j + 1}" for j in range(rows.features)))]
         if cost is not None and points.shape[1] != len(names):
             names, scales = [f"theta[{j}]" for j in range(points.shape[1])], np.ones(points.shape[1])
 
@@ -176,11 +168,7 @@ def _compiled_derivatives(cost: Callable[..., Array], points: Array, scales: Arr
         shape = (1 if cost is our_cost else 2, *points.shape)  # on a quadratic any step is exact
         halved, point, index = jnp.indices(shape).reshape(3, -1)
         cases = (_STEP / (1 + halved), points[point], index)
-        return (
-            gradients,
-            jax.lax.map(lambda case: difference(*case), cases, batch_size=32).reshape(shape),
-            costs,
-        )
+        return (gradients, jax.lax.map(lambda case: difference(*case), cases, batch_size=32).reshape(shape), costs)
 
 
 @jax.jit
@@ -189,13 +177,7 @@ def _automatic_hessians(points: Array, *data: Any) -> Array:
 
 
 def _by_hand(
-    points: np.ndarray,
-    automatic: np.ndarray,
-    X: Array,
-    y: Array,
-    weights: Array | None,
-    l2: float,
-    rounding: float,
+    points: np.ndarray, automatic: np.ndarray, X: Array, y: Array, weights: Array | None, l2: float, rounding: float
 ) -> tuple[np.ndarray, list[Check]]:
     """Also the size of each gradient entry: the same sums, with nothing left to cancel."""
     shares = np.ones_like(y) if weights is None else weights

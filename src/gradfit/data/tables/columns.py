@@ -39,10 +39,7 @@ def read_columns(
         for at, (name, kind, _) in found.items():
             cells = chunk.cells(at)
             parts.append(
-                (
-                    name,
-                    as_levels(cells) if kind == "text" else as_numbers(cells, chunk, name, date_forms.get(name)),
-                )
+                (name, as_levels(cells) if kind == "text" else as_numbers(cells, chunk, name, date_forms.get(name)))
             )
         yield chunk, parts
 

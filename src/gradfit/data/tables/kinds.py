@@ -7,18 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from gradfit.data.tables.cells import (
-    DATE_FORMS,
-    ISO,
-    MISSING,
-    TRUTHS,
-    Cells,
-    Chunk,
-    Words,
-    days,
-    label,
-    number,
-)
+from gradfit.data.tables.cells import DATE_FORMS, ISO, MISSING, TRUTHS, Cells, Chunk, Words, days, label, number
 
 SAMPLE_CELLS = 10_000
 # A number with what people put around it: 1,234.5  $12  EUR 5  (3)  40 kg  9 m2  7%

@@ -28,8 +28,7 @@ def read_features(source: Any, schema: Schema) -> Iterator[np.ndarray]:
             ]
             for part, count in batch_rows(chunk.rows, None, len(schema.terms)):
                 X = matrix(
-                    [c._replace(codes=c.codes[part]) if isinstance(c, Words) else c[part] for c in columns],
-                    count,
+                    [c._replace(codes=c.codes[part]) if isinstance(c, Words) else c[part] for c in columns], count
                 )
                 if usable is not None:
                     X[~usable[part]] = np.nan
@@ -55,9 +54,6 @@ def _in_levels(chunk: Chunk, column: Column, cells: Words, usable: np.ndarray | 
     if (unseen := codes < 0 if usable is None else (codes < 0) & usable).any():
         level = cells.labels[cells.codes[unseen][0]]
         raise refuse(
-            chunk,
-            unseen,
-            column.name,
-            f"the model has not seen the level {level!r}; it knows {listing(column.levels)}",
+            chunk, unseen, column.name, f"the model has not seen the level {level!r}; it knows {listing(column.levels)}"
         )
     return Words(codes, list(column.levels))
