@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradfit.core.options import Options, checked_dtype, default_tol
+from gradfit.core.options import Options, checked_dtype
 from gradfit.data.compressed import Compressed
 from gradfit.data.devices import find_device
 from gradfit.data.rows import Rows, refuse_tracers
@@ -64,8 +64,8 @@ class Job:
     progress: bool | None
 
     def model(self, solution: Solution) -> Model:
-        theta, history, route, options = solution.theta, solution.history, solution.route, self.options
-        source = route.compressed or self.data
+        theta, history, options = solution.theta, solution.history, self.options
+        source = solution.compressed or self.data
         assert not isinstance(source, Stream)
         is_exact = options.is_squared and self.dtype == np.float64
         evidence = Evidence(
@@ -74,10 +74,10 @@ class Job:
             float(options.l2),
             bool(options.intercept),
             self._caveat(solution),
-            self._kept_rows(route.compressed),
-            route.compressed,
-            route.whitening,
-            route.survey and route.survey.condition,
+            self._kept_rows(solution.compressed),
+            solution.compressed,
+            solution.whitening,
+            solution.survey and solution.survey.condition,
         )
         if theta.shape[1] == 1:
             theta, history = theta[:, 0], history and history._replace(theta=history.theta[..., 0])
@@ -153,9 +153,9 @@ def _home(data: Data) -> Any:
 
 
 def warn_of_rank(solution: Solution, model: Model) -> None:
-    found = solution.route.whitening or solution.route.survey
+    found = solution.whitening or solution.survey
     assert found is not None
-    columns = np.flatnonzero(found.undetermined[1:])
+    (columns,) = found.undetermined[1:].nonzero()
     if len(columns):
         names = model.names
         listed = ", ".join(f"X[:, {c}] ({names[c]})" if model.schema is None else repr(names[c]) for c in columns[:20])
@@ -178,7 +178,7 @@ def _divergence(solution: Solution, options: Options) -> DivergenceError:
 
 
 def _shortfall(model: Model, job: Job) -> str:
-    tol = job.options.tol or default_tol(job.dtype)
+    tol = job.options.tolerance(job.dtype)
     found = f"the estimated relative error in theta is {model.error:.1e}, against tol={tol:.1e}"
     if model.status == "max_steps":
         return f"not converged after {model.steps:,} steps: {found}; raise max_steps, or leave the method to 'auto'"

@@ -55,7 +55,7 @@ def test_device_arrays_are_compressed_where_they_lie(where, condition, largest_t
 @pytest.mark.parametrize("where", PLACES)
 def test_the_matrix_free_route_gathers_nothing(where, largest_transfer, monkeypatch):
     monkeypatch.setattr(routes, "_WIDE_COLUMNS", 10)
-    monkeypatch.setattr(routes, "_factors", None)
+    monkeypatch.setattr(routes, "_factored", None)
     X, y = problem(4000, 12)
     assert distance(gradfit.fit(*placed(where, X, y), method="cg").theta, lstsq_theta(X, y)) < 1e-10
     assert largest_transfer() < 1000

@@ -4,7 +4,7 @@ import numpy as np
 import optax
 import pytest
 import scipy.optimize
-from support import distance, exact_theta, lstsq_theta, problem
+from support import distance, exact_theta, lstsq_theta, no_compilation, problem
 
 import gradfit
 from gradfit import example
@@ -152,3 +152,11 @@ def test_the_flat_part_of_a_start_does_not_flatter_the_error():
     with pytest.warns(gradfit.RankWarning):
         model = gradfit.fit(flat, y, method="momentum", theta0="random")
     assert distance(model.theta, lstsq_theta(flat, y)) < 1e-9
+
+
+def test_a_similar_row_count_does_not_recompile_another_loss():
+    gradfit.fit(X, y, loss="huber")
+    with no_compilation():
+        model = gradfit.fit(X[:150], y[:150], loss="huber", weights=WEIGHTS[:150])
+    assert model.rows == 149
+    assert distance(model.theta, exact_theta(X[:150], y[:150], WEIGHTS[:150])) < 1e-9  # no residual reaches 1

@@ -1,6 +1,6 @@
 """The derivatives of the squared loss, as the textbook works them out.
 
-They use array operators only, so they run on NumPy, on JAX and in doubled precision.
+They use array operators only, so they run on NumPy, on JAX and on sparse matrices.
 """
 
 from gradfit.core.cost import Array

@@ -107,10 +107,10 @@ def as_columns(values: Array) -> Array:
 
 def as_floats(values: Any) -> Array:
     """A floating-point JAX array. Integers convert first, since JAX would wrap them to 32 bits."""
-    if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)):
-        values = np.asarray(values)
-        values = jnp.asarray(values.astype(np.float64) if values.dtype.kind in "biuO" else values)
-    elif not isinstance(values, jax.Array):
+    if not isinstance(values, jax.Array):
+        if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)):
+            values = np.asarray(values)
+            values = values.astype(np.float64) if values.dtype.kind in "biuO" else values
         values = jnp.asarray(values)
     if values.dtype.kind == "c":
         raise ValueError("complex numbers can't be fitted")
@@ -119,9 +119,13 @@ def as_floats(values: Any) -> Array:
     return values.astype(float if values.dtype.kind in "biu" else np.float32)
 
 
+def is_operator(X: Any) -> bool:
+    """Whether X can multiply, as a sparse matrix can, without being an array."""
+    return hasattr(X, "__matmul__") and not hasattr(X, "__array__") and not isinstance(X, jax.Array)
+
+
 def _as_matrix(X: Any) -> Any:
-    is_operator = hasattr(X, "__matmul__") and not hasattr(X, "__array__") and not isinstance(X, jax.Array)
-    return X if is_operator else as_columns(as_floats(X))
+    return X if is_operator(X) else as_columns(as_floats(X))
 
 
 def _as_theta(theta: Array, X: Any) -> Array:

@@ -6,22 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradfit.core import curvature, status
-from gradfit.core.cost import Array, Loss, Problem, as_floats, as_problem, costs, squared
-from gradfit.core.factor import (
-    GRAM_ROUNDING,
-    RANK_ROUNDING,
-    column_norms,
-    compressed_problem,
-    factor_of_covariance,
-    factor_of_rows,
-    hessian_rows,
-)
+from gradfit.core.cost import Array, Loss, Problem, as_floats, as_problem, costs, is_operator, squared
+from gradfit.core.factor import column_norms, compressed_problem, factor_of_moments, factor_of_rows, hessian_rows
 from gradfit.core.history import History
 from gradfit.core.loop import Descent, Loop, Task
 from gradfit.core.options import DIRECT, Options, Recipe, Settings, default_tol
 from gradfit.core.preconditioning import Geometry, reciprocal, target_scale
+from gradfit.core.rounding import RANK_ROUNDING
 from gradfit.core.status import Status
 
 _GROUP_VALUES = 2**18
@@ -43,20 +37,21 @@ def descend(X: Array, y: Array, *, weights: Array | None = None, **options: Any)
     chosen = Options(**options)
     if chosen.method in DIRECT:
         raise ValueError(f"descend runs descent methods; for method={chosen.method!r} call fit")
-    problem = as_problem(
-        X, y, weights, chosen.l2 if isinstance(chosen.l2, jax.Array) else float(chosen.l2), chosen.intercept
-    )
-    if not isinstance(problem.X, jax.Array) or not len(problem.y):
-        raise ValueError("descend needs a dense X with at least one row; fit takes other kinds of data")
-    dtype = jnp.result_type(problem.X, problem.y)
-    shape = (problem.X.shape[1] + 1, problem.y.shape[1])
-    recipe = chosen.recipe(len(problem.y), shape[0] * shape[1])
-    settings = chosen.settings(shape, dtype, chosen.default_steps(len(problem.y)))
-    return _descend(recipe, bool(chosen.intercept), problem, settings)
+    if is_operator(X):
+        raise ValueError("descend needs a dense X; fit takes other kinds of data")
+    X, y, weights = as_floats(X), as_floats(y), None if weights is None else as_floats(weights)
+    if not y.ndim or not len(y):
+        raise ValueError("descend needs at least one row")
+    shape = (1 + math.prod(X.shape[1:]), math.prod(y.shape[1:]))
+    recipe = chosen.recipe(len(y), max(math.prod(shape), 1))
+    settings = chosen.settings(shape, np.promote_types(X.dtype, y.dtype), chosen.step_limit(len(y)))
+    l2 = chosen.l2 if isinstance(chosen.l2, jax.Array) else float(chosen.l2)
+    return _descend(recipe, bool(chosen.intercept), (X, y, weights, l2), settings)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _descend(recipe: Recipe, intercept: bool, problem: Problem, settings: Settings) -> Descent:
+def _descend(recipe: Recipe, intercept: bool, data: tuple[Array, Array, Array, Array], settings: Settings) -> Descent:
+    problem = as_problem(*data, intercept=intercept)  # in here, where reshaping is free
     steering = (settings.learning_rate, settings.momentum, settings.theta0)
     problem = jax.tree.map(lambda values: jnp.asarray(values, settings.tol.dtype), problem)
     with jax.default_matmul_precision("highest"):
@@ -109,13 +104,9 @@ def _compress(problem: Problem) -> tuple[Array, Array, Array]:
     X, y = root * (problem.X - origin[:features]), root * (problem.y - origin[features:])
     offset = jnp.concatenate([(root * X).sum(axis=0), (root * y).sum(axis=0)]) / problem.total
     products = jnp.block([[X.T @ X, X.T @ y], [(X.T @ y).T, y.T @ y]]) / problem.total
-    moment, covariance = products.diagonal(), products - offset[:, None] * offset
-    factor, inverse = factor_of_covariance(covariance, features)
-    limits, variance = jnp.finfo(X.dtype), covariance.diagonal()
-    rounding = GRAM_ROUNDING * limits.eps * (moment / variance).max()
-    loss = rounding * (variance[:features, None] * inverse**2).sum()
-    is_sound = (loss < default_tol(X.dtype) / 5) & (variance > limits.tiny / limits.eps).all()
-    is_sound &= jnp.isfinite(factor).all()
+    factor, inverse, spread, rounding = factor_of_moments(offset, products, features, X.dtype)
+    loss = rounding * ((spread[:features, None] * inverse) ** 2).sum()
+    is_sound = (loss < default_tol(X.dtype) / 5) & jnp.isfinite(factor).all()
 
     def by_qr(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         centred = (jnp.concatenate([X, y], axis=1) - root * offset) / problem.total**0.5

@@ -21,8 +21,9 @@ class Doubled:
     high: Array
     low: Array
 
-    def __getitem__(self, index: Any) -> "Doubled":
-        return Doubled(self.high[index], self.low[index])
+    @classmethod
+    def of(cls, values: Array) -> "Doubled":
+        return cls(values, values.__array_namespace__().zeros(values.shape))
 
     def __add__(self, other: Any) -> "Doubled":
         total = _exact_sum(self.high, rounded(other))
@@ -69,7 +70,8 @@ class Sliced:
         b = high / scale
         b1, b2, b3 = _slices(b, _exact_bits(max(a1.shape)))
         b3 = b3 + other.low * self.right / scale
-        return _from_slices(a1 @ b1, a1 @ b2 + a2 @ b1, a1 @ b3 + a2 @ (b2 + b3) + a3 @ b, scale * self.left)
+        rest = a1.dot(b3) + a2.dot(b2 + b3) + a3.dot(b)
+        return _from_slices(a1.dot(b1), a1.dot(b2) + a2.dot(b1), rest, scale * self.left)
 
 
 def rounded(value: Any) -> Array:

@@ -4,31 +4,58 @@ A factor F of the centred rows [X y] has F.T @ F equal to their covariance, apar
 target with another, which no cost needs. With the means as one more row, it has the rows' cost at every θ.
 """
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
 from gradfit.core.cost import Array, Problem
-from gradfit.core.preconditioning import reciprocal
-
-GRAM_ROUNDING = 16  # the relative error in a covariance summed by matrix products, in units of eps
-RANK_ROUNDING = 32  # what QR may leave of a dependent column, in units of eps·√n
+from gradfit.core.preconditioning import plain_norms
+from gradfit.core.rounding import GRAM_ROUNDING
 
 
-def compressed_problem(mean: Array, factor: Array, features: int, l2: Array, intercept: bool) -> Problem:
+class Gram(NamedTuple):
+    factor: Array
+    inverse: Array  # of the factor's X part
+    spread: Array  # of each column of [X y]
+    rounding: Array  # the relative error in the covariance; infinite if a square left the dtype's range
+
+
+def compressed_problem(mean: Array, factor: Array, features: int, l2: Array, intercept: Array) -> Problem:
     xp = factor.__array_namespace__()
     X = xp.concatenate([mean[None, :features], factor[:, :features]])
     y = xp.concatenate([mean[None, features:], factor[:, features:]])
     return Problem(X, y, xp.eye(len(X), 1, dtype=X.dtype) * intercept, None, 1.0, l2)
 
 
-def factor_of_covariance(covariance: Array, features: int) -> tuple[Array, Array]:
-    """The factor by Cholesky, which is fast but squares the condition number; and its X part's inverse."""
-    xp, n = covariance.__array_namespace__(), features
-    variance = covariance.diagonal()
-    varies = variance[:n] > 0
-    # A constant column has a zero row and column. A 1 stands in on the diagonal, and is taken out again.
-    root = xp.linalg.cholesky(covariance[:n, :n] + xp.diag(~varies)).T
-    inverse = triangular_inverse(root) * varies
-    explained = inverse.T @ covariance[:n, n:]
-    unexplained = (variance[n:] - (explained**2).sum(axis=0)).clip(min=0) ** 0.5
-    return _assemble(root * varies, explained, unexplained), inverse
+def cholesky(covariance: Array) -> tuple[Array, Array]:
+    """The upper triangle R with R.T @ R equal to the covariance, and R⁻¹."""
+    root = covariance.__array_namespace__().linalg.cholesky(covariance).T
+    return root, triangular_inverse(root)
+
+
+def factor_of_moments(
+    offset: Array,
+    products: Array,
+    features: int,
+    precision: Any,
+    cholesky: Callable[[Array], tuple[Array, Array]] = cholesky,
+) -> Gram:
+    """By Cholesky, which is fast but squares the condition number.
+
+    `offset` and `products` are the means of the columns and of their products, summed in the dtype `precision`.
+    NumPy's `products` is overwritten.
+    """
+    xp, n, limits = products.__array_namespace__(), features, np.finfo(precision)
+    products -= offset[:, None] * offset
+    variance = products.diagonal()
+    root, inverse = cholesky(products[:n, :n])
+    explained = inverse.T.dot(products[:n, n:])
+    unexplained = xp.sqrt(xp.maximum(variance[n:] - xp.vecdot(explained.T, explained.T), 0))
+    is_in_range = (variance > float(limits.tiny / limits.eps)) & (variance < np.inf)
+    cancellation = xp.where(is_in_range, offset * offset / variance, np.inf).max()
+    rounding = GRAM_ROUNDING * float(limits.eps) * (1 + cancellation)
+    return Gram(_assemble(root, explained, unexplained), inverse, xp.sqrt(variance), rounding)
 
 
 def factor_of_rows(rows: Array, features: int) -> Array:
@@ -50,9 +77,9 @@ def hessian_rows(mean: Array, factor: Array, features: int, l2: Array | None, in
 def triangular_inverse(upper: Array) -> Array:
     """By halves, so that the work is matrix products: a quarter of the operations of a general inverse."""
     xp, half = upper.__array_namespace__(), len(upper) // 2
-    if len(upper) <= 64 or xp.__name__ != "numpy":
+    if len(upper) <= 64 or xp is not np:
         return xp.linalg.inv(upper)
-    inverse = xp.zeros_like(upper)
+    inverse = np.zeros_like(upper)
     first = inverse[:half, :half] = triangular_inverse(upper[:half, :half])
     second = inverse[half:, half:] = triangular_inverse(upper[half:, half:])
     inverse[:half, half:] = -(first @ upper[:half, half:]) @ second
@@ -62,7 +89,7 @@ def triangular_inverse(upper: Array) -> Array:
 def column_norms(matrix: Array) -> Array:
     """Euclidean norms that neither overflow nor underflow."""
     largest = abs(matrix).max(axis=0, initial=0)
-    return largest * ((matrix * reciprocal(largest)) ** 2).sum(axis=0) ** 0.5
+    return largest * plain_norms(matrix / (largest + (largest == 0)))
 
 
 def _assemble(root: Array, explained: Array, unexplained: Array) -> Array:

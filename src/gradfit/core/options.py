@@ -106,23 +106,33 @@ class Options:
     def is_squared(self) -> bool:
         return loss_function(self.loss) is squared
 
-    @property
+    @cached_property
     def is_batched(self) -> bool:
         return self.batch_size is not None or self.method == "sgd"
 
-    @property
+    @cached_property
     def needs_rows(self) -> bool:
         """Whether compressed data won't do."""
         return self.is_batched or not self.is_squared
 
-    @property
+    @cached_property
     def is_automatic(self) -> bool:
         """Whether the user asked only for the answer, and not for a way to it."""
         steered = self.learning_rate is not None or self.precondition is not None or self.is_batched
         return self.method == "auto" and not steered
 
-    def default_steps(self, rows: int, is_compressed: bool = True) -> int:
-        """Fewer where each step reads every row."""
+    @cached_property
+    def is_refined(self) -> bool:
+        """Whether steps on the rows may follow the loop. A user who steers the descent gets just that descent."""
+        return self.is_automatic and self.is_squared and self.stop == "error" and self.tol != 0
+
+    def tolerance(self, dtype: Any) -> Any:
+        return default_tol(dtype) if self.tol is None else self.tol
+
+    def step_limit(self, rows: int = 0, is_compressed: bool = True) -> Any:
+        """Left out, it is lower where each step reads every row."""
+        if self.max_steps is not None:
+            return self.max_steps
         if self.is_batched:
             return 10_000 if rows <= 1_000 else 1_000
         return 100_000 if is_compressed and self.is_squared else 10_000
@@ -141,7 +151,7 @@ class Options:
         loss = loss_function(self.loss)
         return Recipe(method, precondition, schedule, loss, self.stop, batch_size, self._points(parameters))
 
-    def settings(self, shape: tuple[int, int], dtype: Any, default_steps: int) -> Settings:
+    def settings(self, shape: tuple[int, int], dtype: Any, max_steps: Any) -> Settings:
         """For a theta of this shape. Fixed types keep 1 and 1.0 from compiling twice."""
 
         def typed(value: Any, dtype: Any = dtype) -> Array | None:
@@ -149,13 +159,12 @@ class Options:
                 return None
             return value.astype(dtype) if isinstance(value, jax.Array) else np.asarray(value, dtype)
 
-        max_steps = default_steps if self.max_steps is None else self.max_steps
         is_random = isinstance(self.theta0, str) and self.theta0 == "random"
         seed = 0 if self.seed is None else self.seed
         return Settings(
             typed(self.learning_rate),
             typed(self.momentum),
-            typed(default_tol(dtype) if self.tol is None else self.tol),
+            typed(self.tolerance(dtype)),
             typed(max_steps, np.int32),
             None if self.theta0 is None or isinstance(self.theta0, str) else self._start(typed(self.theta0), shape),
             typed(seed, np.int32) if is_random else None,

@@ -1,9 +1,9 @@
 """Preconditioning as a change of variables, and the measure of error that the same knowledge gives."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradfit.core.cost import Array
 
@@ -79,8 +79,8 @@ class Geometry(NamedTuple):
 
     def slope_size(self, theta: Array) -> Array:
         """The norm of the slopes in standard units. Slopes that explain next to nothing count as zero."""
-        negligible = theta.__array_namespace__().finfo(theta.dtype).eps ** 0.25
-        return self._standard_norm(theta).clip(min=negligible)
+        negligible = _eps(theta) ** 0.25
+        return theta.__array_namespace__().maximum(self._standard_norm(theta), negligible)
 
     def relative_error(self, difference: Array, theta: Array) -> Array:
         """The size of a difference beside θ, whatever the units and offsets of X and y.
@@ -92,19 +92,23 @@ class Geometry(NamedTuple):
         intercept_error = abs(difference[0]) / self.y_scale / intercept_size
         return theta.__array_namespace__().maximum(self._standard_norm(difference) / size, intercept_error).max()
 
-    def rounding_error(self, theta: Array, residual: Array, rows: int, amplification: Array, rounding: Array) -> Array:
+    def rounding_error(self, theta: Array, residual: Array, rows: Any, amplification: Array, rounding: Array) -> Array:
         """The relative error in θ from rounding in the rows, and from a relative error `rounding` in H.
 
         `amplification` is about H's condition number, and `residual` the root mean square at the optimum.
         """
-        eps = theta.__array_namespace__().finfo(theta.dtype).eps
-        averaging = min(1, 2 / rows ** (1 / 3))  # errors in separate rows mostly cancel, unless they are sorted
+        eps = _eps(theta)
+        # Errors in separate rows mostly cancel, unless the rows are sorted.
+        averaging = theta.__array_namespace__().minimum(1, 2 / rows ** (1 / 3))
         leverage = averaging * (residual / self.y_scale / self.slope_size(theta)).max()
         return 2 * eps * amplification**0.5 + (rounding + (rounding + eps) * leverage) * amplification
 
     def resistant(self, y: Array, weights: Array | None) -> "Geometry":
         """For a loss that resists outliers: their size must not make every slope look negligible."""
-        return self._replace(y_scale=jnp.fmin(self.y_scale, _typical_deviation(y, weights)))
+        xp, sample = y.__array_namespace__(), slice(None, None, len(y) // 256 | 1)
+        counts = xp.ones(y[sample].shape, bool) & (True if weights is None else weights[sample] > 0)
+        deviations = abs(y[sample] - _median(y[sample], counts))
+        return self._replace(y_scale=xp.minimum(self.y_scale, _median(deviations, counts & (deviations > 0))))
 
     def centred_share(self, centred_spread: Array) -> Array:
         """Without an intercept H is mostly the means, and only the rest of it carries Gram rounding."""
@@ -116,7 +120,7 @@ class Geometry(NamedTuple):
         return self.whitened.theta(self.phi(theta, self.whitened))
 
     def _standard_norm(self, theta: Array) -> Array:
-        return ((self.spread[:, None] * theta[1:] / self.y_scale) ** 2).sum(axis=0) ** 0.5
+        return plain_norms(self.spread[:, None] * theta[1:] / self.y_scale)
 
 
 def target_scale(spread: Array, mean: Array) -> Array:
@@ -130,12 +134,21 @@ def reciprocal(values: Array) -> Array:
     return (values != 0) / (values + (values == 0))
 
 
-@jax.jit
-def _typical_deviation(y: Array, weights: Array | None) -> Array:
-    sample = slice(None, None, len(y) // 256 | 1)
-    y = y[sample] if weights is None else jnp.where(weights[sample] > 0, y[sample], jnp.nan)
-    deviations = abs(y - jnp.nanmedian(y, axis=0))
-    return jnp.nanmedian(jnp.where(deviations > 0, deviations, jnp.nan), axis=0)
+def plain_norms(matrix: Array) -> Array:
+    """Of each column, with no care for overflow."""
+    xp = matrix.__array_namespace__()
+    return xp.sqrt(xp.vecdot(matrix.T, matrix.T))
+
+
+def _eps(values: Array) -> float:
+    return float(np.finfo(values.dtype).eps)
+
+
+def _median(values: Array, counts: Array) -> Array:
+    """Of each column's entries that count; infinite if none does."""
+    xp = values.__array_namespace__()
+    ordered = xp.sort(xp.where(counts, values, np.inf), axis=0)
+    return xp.take_along_axis(ordered, counts.sum(axis=0, keepdims=True) // 2, axis=0)[0]
 
 
 def _times(matrix: Array, columns: Array) -> Array:

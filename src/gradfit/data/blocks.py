@@ -39,7 +39,7 @@ def fold(
     block_values: int = CACHE_VALUES,
 ) -> Any:
     """Combine `kernel(X, y, weights, *arguments)` over all blocks, always in the same order."""
-    width = rows.features + rows.y.shape[1]
+    width = rows.width
     if not rows.on_host and not is_sparse(rows.X):
         return reduce(combine, _on_devices(rows, kernel, arguments, max(_DEVICE_VALUES // width, least_rows)))
     size = max(block_values // width, least_rows)

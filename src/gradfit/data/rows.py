@@ -9,10 +9,9 @@ import jax
 import numpy as np
 
 from gradfit.core.cost import Array, as_columns, check_shapes
+from gradfit.core.rounding import EPS
 from gradfit.data.devices import take_rows
 from gradfit.data.schema import Omissions, Schema
-
-EPS = float(np.finfo(np.float64).eps)
 
 
 @dataclass(frozen=True)
@@ -35,8 +34,18 @@ class Rows:
         return self.X.shape[1]
 
     @property
+    def width(self) -> int:
+        """The columns of [X y]."""
+        return self.X.shape[1] + self.y.shape[1]
+
+    @property
     def values(self) -> int:
-        return len(self) * (self.features + self.y.shape[1])
+        return len(self) * self.width
+
+    @property
+    def is_tall(self) -> bool:
+        """Whether there are rows enough to determine every parameter."""
+        return self.used > self.features
 
     @property
     def is_small(self) -> bool:
@@ -50,7 +59,8 @@ class Rows:
     @property
     def precision(self) -> float:
         """The relative rounding of X's dtype, or of float64 if that is coarser."""
-        return max(float(jax.numpy.finfo(self.X.dtype).eps), EPS) if self.X.dtype.kind in "fV" else EPS
+        dtype = self.X.dtype
+        return float(jax.numpy.finfo(dtype).eps) if dtype.itemsize < 8 and dtype.kind in "fV" else EPS
 
     @cached_property
     def weight(self) -> float:
@@ -104,11 +114,13 @@ def refuse_tracers(*values: Any) -> None:
 
 def is_sparse(values: Any) -> bool:
     sparse = sys.modules.get("scipy.sparse")  # nothing can be sparse before it is imported
-    return sparse is not None and sparse.issparse(values)
+    return not isinstance(values, np.ndarray) and sparse is not None and sparse.issparse(values)
 
 
 def as_numbers(name: str, values: Any) -> Any:
     """Any container of real numbers as a two-dimensional array."""
+    if type(values) is np.ndarray and values.dtype == np.float64:  # the usual case, at a tenth of the checks
+        return as_columns(values)
     refuse_tracers(values)
     if is_sparse(values):
         values = sys.modules["scipy.sparse"].csr_array(as_columns(values))

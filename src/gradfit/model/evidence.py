@@ -8,15 +8,17 @@ from typing import NamedTuple
 import numpy as np
 
 from gradfit.core.cost import Array
-from gradfit.core.doubled import Doubled, Sliced
+from gradfit.core.doubled import Doubled
 from gradfit.core.factor import column_norms
+from gradfit.core.rounding import FINAL_LOSS
 from gradfit.data.blocks import add, fold, shifted
 from gradfit.data.compressed import Compressed
-from gradfit.data.compression import FINAL_LOSS, compress_rows, moments
+from gradfit.data.compression import compress_rows
+from gradfit.data.moments import column_moments
 from gradfit.data.rows import Rows
 from gradfit.data.streams import Stream
 from gradfit.limits import MAX_FALLBACK_COLUMNS
-from gradfit.solve.refinement import exact_mean_squares, mean_squares
+from gradfit.solve.refinement import exact_mean_squares, mean_squares, sliced_design
 from gradfit.solve.whitening import Whitening, whiten
 
 _CHANGED = "the data has changed since the fit"
@@ -80,7 +82,8 @@ class Evidence:
                 mean_square = np.nan_to_num(self._measured_mean_square, nan=mean_square)  # the factor lacks the digits
         else:
             assert isinstance(data, Rows)
-            origin, offset, variance = (part[-self.theta.shape[1] :] for part in moments(replace(data, X=data.y)))
+            no_features = replace(data, X=data.y)
+            origin, offset, variance = (part[-self.theta.shape[1] :] for part in column_moments(no_features))
             mean, mean_square = origin + offset, self._measured_mean_square
         total = variance + (not self.has_intercept) * mean**2
         return Quality(mean_square, 1 - mean_square / np.where(total > 0, total, np.nan))
@@ -97,7 +100,8 @@ class Evidence:
                 return Uncertainty(_CHANGED)
             whitening = whiten(compress_rows(data), 0.0, self.has_intercept)
         assert whitening is not None
-        root = whitening.geometry.whitened.theta(np.eye(len(whitening.optimum)))[:, int(not self.has_intercept) :]
+        whitened = whitening.geometry.whitened
+        root = whitened.theta(np.eye(1 + whitened.basis.shape[1]))[:, int(not self.has_intercept) :]
         if whitening.rows <= root.shape[1]:
             return Uncertainty("there are no more rows than parameters")
         if isinstance(data, Rows) and data.is_small and root.size:
@@ -158,7 +162,7 @@ def _polished(root: np.ndarray, rows: Rows) -> np.ndarray:
     """The whitened rows, formed in doubled precision, show how far from exact the root is."""
     X, _, weights = rows.block(0, len(rows))
     shares = (np.ones((len(rows), 1)) if weights is None else weights.astype(np.float64)) / rows.weight
-    whitened = (Sliced.of(shifted(X, None) * (shares > 0)).dot(Doubled(root[1:], 0 * root[1:])) + root[:1]).high
+    whitened = sliced_design(X, weights).dot(Doubled.of(root)).high
     return root @ np.linalg.inv(np.linalg.cholesky(whitened.T @ (shares * whitened)).T)
 
 

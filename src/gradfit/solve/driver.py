@@ -14,11 +14,11 @@ from gradfit.core.options import Recipe
 from gradfit.progress import progress_bar
 
 _STRETCH_SECONDS = 0.2
+_PLACED_VALUES = 10_000
 
 
 def run(recipe: Recipe, task: Task, progress: bool | None) -> tuple[Descent, np.ndarray]:
     """The end of the run as NumPy arrays, and the largest stable learning rate."""
-    task = jax.device_put(task)
     with progress_bar(progress, "steps", int(task.settings.max_steps)) as report:
         for reached in stretches(recipe, task):
             state = reached[0]
@@ -33,6 +33,8 @@ def run_briefly(recipe: Recipe, task: Task) -> Descent:
 
 def stretches(recipe: Recipe, task: Task, longest: int = 2**30) -> Iterator[tuple[State, Array, Array]]:
     """The state, theta and cost every so often. A compiled loop can't be interrupted, so stretches are short."""
+    # Handing a small array over with each call is quicker than placing it once.
+    task = jax.tree.map(lambda values: jax.device_put(values) if values.size > _PLACED_VALUES else values, task)
     state = compiled("start", recipe, task)
     work = math.prod(task.problem.X.shape) * state.step.size + 2_000
     length, until = 1.0 if recipe.batch_size else max(2e7 / work, 1), 0

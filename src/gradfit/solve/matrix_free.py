@@ -11,8 +11,9 @@ from gradfit.core.cost import Problem
 from gradfit.core.loop import Task
 from gradfit.core.options import Options
 from gradfit.core.preconditioning import Geometry, reciprocal, target_scale
-from gradfit.data.compression import moments
-from gradfit.data.rows import EPS, Rows, is_sparse
+from gradfit.core.rounding import EPS
+from gradfit.data.moments import column_moments
+from gradfit.data.rows import Rows, is_sparse
 from gradfit.solve.driver import stretches
 from gradfit.solve.refinement import mean_squares
 
@@ -31,7 +32,7 @@ def expected_steps(condition: float) -> float:
     return 35 / math.log((condition + 1) / max(condition - 1, 1e-3))
 
 
-def survey(rows: Rows, problem: Problem, l2: float, intercept: bool, most_steps: float, give_up: bool) -> Survey | None:
+def survey(rows: Rows, problem: Problem, l2: float, intercept: bool, most_steps: int, give_up: bool) -> Survey | None:
     """Find the least curvature, which turns a gradient into a bound on the error. None if that took too long.
 
     A small gradient proves nothing by itself: a nearly flat direction hides in it. So first descend on y = 0
@@ -52,9 +53,9 @@ def survey(rows: Rows, problem: Problem, l2: float, intercept: bool, most_steps:
     varies = np.append(False, spread > 0)
     start = np.random.default_rng(0).standard_normal((n + 1, 1)) * varies[:, None]
     unit = geometry.unit
-    options = Options("cg", tol=0, max_steps=int(most_steps), theta0=geometry.whitened.theta(start) * unit)
-    settings = options.settings((n + 1, len(unit)), dtype, 0)
-    task = jax.device_put(Task(problem._replace(y=problem.y * 0), geometry, settings))
+    options = Options("cg", tol=0, theta0=geometry.whitened.theta(start) * unit)
+    settings = options.settings((n + 1, len(unit)), dtype, most_steps)
+    task = Task(problem._replace(y=problem.y * 0), geometry, settings)
     sizes, betas, flat = [], [], np.finfo(dtype).eps ** 0.65
     for state, theta, _ in stretches(
         options.recipe(len(rows), n + 1)._replace(centres=False, may_be_flat=False), task, longest=1
@@ -95,7 +96,7 @@ def _ritz_range(sizes: list[Any], betas: list[Any]) -> tuple[float, float]:
 
 
 def _dense_moments(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-    origin, offset, variance = moments(rows)
+    origin, offset, variance = column_moments(rows)
     return origin + offset, variance
 
 

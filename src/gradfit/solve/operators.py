@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any
 
@@ -19,6 +19,7 @@ from gradfit.data.devices import beside
 from gradfit.data.rows import Rows, is_sparse
 
 _SPARSE_PARTS = 8
+_LEAST_PADDED_ROWS = 256
 _handles = itertools.count()
 _matrices: "weakref.WeakValueDictionary[int, HostProducts]" = weakref.WeakValueDictionary()
 
@@ -88,14 +89,21 @@ class HostMatrix:
 
 
 def problem_of_rows(rows: Rows, l2: float, intercept: bool, dtype: Any, host: HostProducts | None) -> Problem:
-    X: Any
-    if host is not None:
-        X = host.matrix
-    else:
-        X = beside(rows.X, _aligned_copy(rows.X, dtype) if isinstance(rows.X, np.ndarray) else rows.X, dtype)
-    weights = None if rows.weights is None else beside(rows.X, rows.weights, dtype)
+    def placed(values: Array) -> Array:
+        return beside(rows.X, values, dtype) if isinstance(rows.X, jax.Array) else _aligned_copy(values, dtype)
+
+    X = placed(rows.X) if host is None else host.matrix
     scalars = np.array([intercept, rows.weight, l2], dtype)
-    return Problem(X, beside(rows.X, rows.y, dtype), scalars[0], weights, scalars[1], scalars[2])
+    weights = None if rows.weights is None else placed(rows.weights)
+    return Problem(X, placed(rows.y), scalars[0], weights, scalars[1], scalars[2])
+
+
+def padded(rows: Rows) -> Rows:
+    """With rows of no weight up to a power of two, so that a similar row count doesn't recompile."""
+    count = max(2 ** (len(rows) - 1).bit_length(), _LEAST_PADDED_ROWS)
+    index, is_real = np.arange(count) % len(rows), np.arange(count)[:, None] < len(rows)
+    weights = is_real if rows.weights is None else rows.weights[index] * is_real
+    return replace(rows, X=rows.X[index], y=rows.y[index], weights=weights)
 
 
 def _call(product: str, length: int, handle: Array, vectors: Array) -> Array:

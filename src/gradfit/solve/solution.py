@@ -10,14 +10,18 @@ import numpy as np
 from gradfit.core.history import History
 from gradfit.core.loop import Descent, Task
 from gradfit.core.options import DIRECT, Options, Recipe, Settings, default_tol
+from gradfit.core.rounding import FINAL_LOSS
 from gradfit.core.status import NAMES
-from gradfit.data.compression import FINAL_LOSS
+from gradfit.data.compressed import Compressed
 from gradfit.data.rows import Rows
 from gradfit.data.sources import Data
 from gradfit.data.streams import Stream
 from gradfit.solve import driver
+from gradfit.solve.matrix_free import Survey
+from gradfit.solve.narrow import Narrow
 from gradfit.solve.refinement import refine
-from gradfit.solve.routes import Route, is_refined, routes
+from gradfit.solve.routes import Route, routes
+from gradfit.solve.whitening import Whitening
 
 
 class Solution(NamedTuple):
@@ -27,18 +31,23 @@ class Solution(NamedTuple):
     status: str
     error: float
     method: str
-    route: Route
     is_least_norm: bool
+    compressed: Compressed | None  # these three as in the route
+    whitening: Whitening | None
+    survey: Survey | None = None
     history: History | None = None
     stable_rate: float = np.nan
 
 
 def solve(data: Data, options: Options, dtype: Any, progress: bool | None) -> Solution:
     for route in routes(data, options, dtype, progress):
-        if options.method in DIRECT:
-            return _direct(route, options, dtype)
-        (solution,) = descents(route, options, dtype, progress)
-        if not is_refined(options):
+        if isinstance(route, Narrow):
+            solution = _of_narrow(route, options)
+        elif options.method in DIRECT:
+            solution = _direct(route, options, dtype)
+        else:
+            (solution,) = descents(route, options, dtype, progress)
+        if not options.is_refined:
             break
         solution = _refined(solution, data, options, dtype)
         if solution.status == "converged" or (solution.status == "max_steps" and options.max_steps is not None):
@@ -55,11 +64,11 @@ def descents(
         geometry = geometry.resistant(problem.y, problem.weights)
     shape = (len(geometry.mean) + 1, len(geometry.y_scale))
     recipe = _recipe(route, options, shape[0] * shape[1] * (1 if rates is None else len(rates)))
-    settings = options.settings(shape, dtype, options.default_steps(len(problem.y), has_factor))
+    settings = options.settings(shape, dtype, options.step_limit(len(problem.y), has_factor))
     if recipe.precondition == "centre" and options.is_automatic:  # a start's flat part would stay for good
         settings = settings._replace(theta0=None, start_seed=None)
     task = Task(problem, geometry, settings if rates is None else settings._replace(learning_rate=rates))
-    if has_factor and is_refined(options):
+    if has_factor and options.is_refined:
         end, limit = driver.run_briefly(recipe, task), np.array(np.nan)
     else:
         end, limit = driver.run(recipe, task, progress)
@@ -87,8 +96,7 @@ def _solution(
         theta = whitening.geometry.least_norm(theta)
     if whitening is not None and status != "diverged" and options.is_squared:
         error = max(error, whitening.error(theta, 0 if options.needs_rows else whitening.rounding))
-    if status == "converged" and not error < settings.tol:
-        status = "stalled"
+    status = _status(status, error, settings.tol)
     is_least_norm = status == "converged"
     if route.survey is not None:  # with nothing to project on, the path itself must avoid the flat directions
         is_least_norm &= settings.theta0 is None and settings.start_seed is None
@@ -96,46 +104,55 @@ def _solution(
         is_least_norm &= isinstance(recipe.method, str) and recipe.method != "adam"
     history = end.history and History(*(values[end.history.step >= 0] for values in end.history))
     method, cost, steps = _name(options, recipe), float(end.cost), int(end.steps)
-    return Solution(theta, cost, steps, status, error, method, route, is_least_norm, history, stable_rate)
+    found = (route.compressed, whitening, route.survey)
+    return Solution(theta, cost, steps, status, error, method, is_least_norm, *found, history, stable_rate)
+
+
+def _of_narrow(narrow: Narrow, options: Options) -> Solution:
+    compressed, whitening, end = narrow
+    status = _status(NAMES[end.status.code], end.error, options.tolerance(np.float64))
+    return Solution(end.theta, end.cost, int(end.steps), status, end.error, "whitened gd", True, compressed, whitening)
 
 
 def _direct(route: Route, options: Options, dtype: Any) -> Solution:
-    whitening = route.whitening
+    compressed, whitening = route.compressed, route.whitening
+    assert compressed is not None
     assert whitening is not None
-    theta = whitening.geometry.whitened.theta(whitening.optimum)
+    height = compressed.mean[compressed.features :] * options.intercept
+    theta = whitening.geometry.whitened.theta(np.vstack([height, whitening.slopes]))
     error = max(whitening.error(theta, whitening.rounding), float(np.finfo(dtype).eps))
-    status = "converged" if error < (options.tol or default_tol(dtype)) else "stalled"
+    status = _status("converged", error, options.tol or default_tol(dtype))
     with np.errstate(over="ignore"):
         cost = float((whitening.residual**2).sum() / 2)
-    return Solution(theta, cost, 0, status, error, "normal" if whitening.rounding else "qr", route, True)
+    method = "normal" if whitening.rounding else "qr"
+    return Solution(theta, cost, 0, status, error, method, True, compressed, whitening)
 
 
 def _refined(solution: Solution, data: Data, options: Options, dtype: Any) -> Solution:
-    compressed, whitening = solution.route.compressed, solution.route.whitening
+    """After steps on the rows themselves, where those are worth their cost."""
+    compressed, whitening, is_short = solution.compressed, solution.whitening, solution.status == "stalled"
     if compressed is None or whitening is None or solution.status not in ("converged", "stalled"):
         return solution
-    tol = float(options.tol or default_tol(dtype))
-    parts: Any = None
-    if isinstance(data, Rows):
-        wants_every_digit = dtype == np.float64 and (data.is_small or solution.error > FINAL_LOSS)
-        parts = [data] if wants_every_digit or solution.status == "stalled" else None
-    elif isinstance(data, Stream) and data.rereadable and solution.status == "stalled":
-        parts = data.in_schema(compressed.schema)  # reading again is dear, so only to meet the tolerance
-    if parts is None:
+    if isinstance(data, Rows) and (
+        is_short or (dtype is np.float64 and (data.is_small or solution.error > FINAL_LOSS))
+    ):
+        rows: Rows | Stream = data
+    elif isinstance(data, Stream) and data.rereadable and is_short:  # reading again is dear
+        rows = data.in_schema(compressed.schema)
+    else:
         return solution
-    theta, costs, steps, error = refine(
-        solution.theta.astype(np.float64), parts, compressed.weight, whitening, float(options.l2)
-    )
-    steps, cost, error = (solution.steps + steps, float(costs.sum()), max(error, float(np.finfo(dtype).eps) / 2))
-    history = solution.history
-    if history is not None and steps > solution.steps:
-        history = History(
-            *(np.append(kept, [new], axis=0) for kept, new in zip(history, (steps, theta, cost), strict=True))
-        )
-    status = "converged" if error < tol else "stalled"
-    return solution._replace(
-        theta=theta, cost=cost, steps=steps, status=status, error=error, is_least_norm=True, history=history
-    )
+    theta, cost, steps, error = refine(solution.theta, rows, compressed.weight, whitening, float(options.l2))
+    history, error = solution.history, max(error, float(np.finfo(dtype).eps) / 2)
+    if history is not None and steps:
+        last = (solution.steps + steps, theta, cost)
+        history = History(*(np.append(kept, [new], axis=0) for kept, new in zip(history, last, strict=True)))
+    status, steps = _status("converged", error, options.tolerance(dtype)), solution.steps + steps
+    return Solution(theta, cost, steps, status, error, solution.method, True, compressed, whitening, None, history)
+
+
+def _status(status: str, error: float, tol: Any) -> str:
+    """A run that reached its own optimum has converged only if rounding left that near the true one."""
+    return "stalled" if status == "converged" and not error < tol else status
 
 
 def _name(options: Options, recipe: Recipe) -> str:

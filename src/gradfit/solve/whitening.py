@@ -4,18 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradfit.core.factor import RANK_ROUNDING, column_norms, factor_of_rows, hessian_rows, triangular_inverse
+from gradfit.core.factor import column_norms, factor_of_rows, hessian_rows, triangular_inverse
 from gradfit.core.preconditioning import Geometry, reciprocal, target_scale
+from gradfit.core.rounding import EPS, amplification, column_noise, is_full_rank
 from gradfit.data.compressed import Compressed
-from gradfit.data.compression import amplification
-from gradfit.data.rows import EPS
 from gradfit.limits import MAX_COLUMNS
 
 
 class Whitening(NamedTuple):
     geometry: Geometry
-    optimum: np.ndarray  # (r + 1, k): the answer in whitened coordinates
-    residual: np.ndarray  # (k,): the root mean square there, penalty included
+    slopes: np.ndarray  # (r, k): the optimum's, in whitened coordinates
+    residual: np.ndarray  # (k,): the root mean square at the optimum, penalty included
     undetermined: np.ndarray  # (n + 1,): which parameters the data doesn't pin down
     amplification: float  # about the squared condition number
     rounding: float
@@ -43,26 +42,23 @@ def whiten(compressed: Compressed, l2: float, intercept: bool) -> Whitening:
     root, explained, residual = factor[:-1, :n], factor[:-1, n:], factor[-1, n:]
     spread, centre = column_norms(factor), mean * intercept
     y_scale, spread = target_scale(spread[n:], mean[n:]), spread[:n]
-    # What rounding alone may have put in each column: that of the data as given, and that of the factor.
-    noise = np.minimum(2 * compressed.resolution * (spread + abs(centre[:n])), spread / 100) * (not l2)
-    spread = spread * (spread > EPS * abs(centre[:n]) * (not l2))  # constant, but for rounding
-    noise = np.where(spread > 0, noise + RANK_ROUNDING * n**0.5 * EPS * spread, np.inf)
+    noise = column_noise(spread, 0.0, 0.0) if l2 else column_noise(spread, centre[:n], compressed.resolution)
+    spread = spread * (noise < np.inf)
 
     undetermined = np.zeros(n + 1, bool)
     with np.errstate(all="ignore"):
         if inverse is None and len(root) == n and (abs(root.diagonal()) > noise).all():
             inverse = triangular_inverse(root)
-        is_full_rank = inverse is not None and np.linalg.norm(noise[:, None] * inverse) < 0.5
-    if inverse is None or not is_full_rank:
+        is_unique = inverse is not None and is_full_rank(noise, inverse)
+    if inverse is None or not is_unique:
         root, inverse, rotation, undetermined = _without_flat_directions(root, noise, centre[:n])
         kept = rotation.T @ explained
         explained, residual = kept, np.hypot(residual, column_norms(explained - rotation @ kept))
     geometry = Geometry(centre[:n], spread, root, inverse, y_scale)
-    optimum = np.concatenate([centre[None, n:], explained])
-    magnified, rounding = max(amplification(spread, inverse), 1), compressed.rounding
+    magnified, rounding = float(amplification(spread, inverse)), compressed.rounding
     if not intercept:
         rounding *= max(float(geometry.centred_share(column_norms(compressed.factor[:, :n]))), EPS)
-    return Whitening(geometry, optimum, residual, undetermined, magnified, rounding, compressed.rows, intercept)
+    return Whitening(geometry, explained, residual, undetermined, magnified, rounding, compressed.rows, intercept)
 
 
 def _without_flat_directions(root: np.ndarray, noise: np.ndarray, mean: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradfit.fitting import opened, warn_of_rank
 from gradfit.model import Model
-from gradfit.solve.routes import routes
+from gradfit.solve.routes import Route, routes
 from gradfit.solve.solution import descents
 from gradfit.text import aligned, number
 
@@ -52,6 +52,7 @@ def sweep(X: Any, y: Any, learning_rates: Any, **options: Any) -> Sweep:
         raise ValueError("a sweep takes learning_rates, so leave out learning_rate")
     with opened(X, y, {"history": _HISTORY_POINTS, **options, "learning_rate": rates[0]}) as job:
         route = next(routes(job.data, job.options, job.dtype, job.progress))
+        assert isinstance(route, Route)
         solutions = list(descents(route, job.options, job.dtype, job.progress, rates.astype(job.dtype)))
         models = [job.model(solution) for solution in solutions]
     warn_of_rank(solutions[0], models[0])

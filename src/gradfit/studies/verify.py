@@ -15,7 +15,8 @@ from gradfit.core.cost import Array
 from gradfit.core.cost import cost as our_cost
 from gradfit.core.factor import column_norms
 from gradfit.core.options import Options, checked_dtype
-from gradfit.data.rows import EPS, Rows
+from gradfit.core.rounding import EPS
+from gradfit.data.rows import Rows
 from gradfit.data.sources import Source
 from gradfit.limits import MAX_VERIFIED_COLUMNS
 from gradfit.text import aligned, number

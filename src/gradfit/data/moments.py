@@ -1,0 +1,129 @@
+"""Means, variances and products of the columns of [X y], in one pass and about an origin near the means."""
+
+import operator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gradfit.core.cost import Array
+from gradfit.core.factor import column_norms
+from gradfit.data.blocks import CACHE_VALUES, fold, shifted
+from gradfit.data.rows import Rows
+
+_SAMPLE_ROWS = 64
+
+
+class Origin(NamedTuple):
+    """What is subtracted from X and from y before any product. None where they are near zero already."""
+
+    X: np.ndarray | None
+    y: np.ndarray | None
+
+    def joined(self, rows: Rows) -> np.ndarray:
+        widths = (rows.features, rows.y.shape[1])
+        return np.concatenate([np.zeros(w) if part is None else part for part, w in zip(self, widths, strict=True)])
+
+
+class Moments(NamedTuple):
+    origin: np.ndarray
+    offset: np.ndarray  # the weighted means, less the origin
+    products: np.ndarray  # the weighted means of the columns' products, about the origin
+    precision: Any  # the dtype in which they were summed
+
+
+def second_moments(rows: Rows, precision: Any = np.float64) -> Moments:
+    """Not finite where the rows aren't, or where their squares overflow."""
+    n, width = rows.features, rows.width
+    is_contiguous = isinstance(rows.X, np.ndarray) and rows.X.flags.c_contiguous
+    is_narrow = width <= (12 if is_contiguous else 24) and n > 1
+    with np.errstate(all="ignore"):
+        if rows.on_host and precision is np.float64 and (is_narrow or rows.values <= CACHE_VALUES):
+            origin = sample(rows).mean
+            products = fold(rows, _stacked_products, origin[:, None])[0] / rows.weight
+            return Moments(origin, products[:, 0], products[:, 1:], precision)
+        far = find_origin(rows)
+        kernel = _products if precision is np.float64 else _single_products
+        block_values = CACHE_VALUES * (4 if n < 3 else 1)
+        xx, yx, yy, x, y = fold(rows, kernel, far, least_rows=min(8 * n, 4096), block_values=block_values)
+        products = np.empty((width, width))
+        products[:n, :n], products[n:, :n], products[:n, n:], products[n:, n:] = xx, yx, yx.T, yy
+        products /= rows.weight
+        return Moments(far.joined(rows), np.concatenate([x, y], dtype=np.float64) / rows.weight, products, precision)
+
+
+def column_moments(rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each column: an origin, the mean less that origin, and the variance."""
+    origin = find_origin(rows)
+    x, y, xx, yy = fold(rows, _sums, origin)
+    offset = np.concatenate([x, y]) / rows.weight
+    if not np.isfinite(offset).all():
+        rows.require_finite()
+    with np.errstate(all="ignore"):
+        return origin.joined(rows), offset, (np.concatenate([xx, yy]) / rows.weight - offset**2).clip(min=0)
+
+
+def find_origin(rows: Rows) -> Origin:
+    with np.errstate(all="ignore"):
+        mean, values, shares = sample(rows)
+        is_far = ~(abs(mean) <= 2 * column_norms(shares[:, None] ** 0.5 * (values - mean)))
+    n = rows.features
+    return Origin(mean[:n] if is_far[:n].any() else None, mean[n:] if is_far[n:].any() else None)
+
+
+class Sample(NamedTuple):
+    mean: np.ndarray
+    values: np.ndarray  # a few rows of [X y], the heaviest among them
+    shares: np.ndarray  # of each row in the mean
+
+
+def sample(rows: Rows) -> Sample:
+    step = len(rows) // _SAMPLE_ROWS | 1
+    heaviest = 0 if rows.weights is None else int(rows.weights.argmax())
+    if isinstance(rows.X, jax.Array):  # a strided read could gather the shards
+        X, y, weights = rows.block(heaviest, heaviest + _SAMPLE_ROWS)
+    else:
+        X, y, weights = rows.block(heaviest % step, len(rows), step)
+    values = np.concatenate([X, y], axis=1, dtype=np.float64)
+    shares = np.full(len(X), 1 / len(X)) if weights is None else weights[:, 0] / weights.sum(dtype=np.float64)
+    anchor = values[shares.argmax()]  # measured from a row, a constant column's mean is exact
+    return Sample(anchor + shares.dot(values - anchor), values, shares)
+
+
+def _stacked_products(X: np.ndarray, y: np.ndarray, weights: np.ndarray | None, origin: np.ndarray) -> tuple[Array]:
+    """With few columns, BLAS is faster on one transposed copy of [1 X y] than on five separate products."""
+    n, columns = X.shape[1], np.empty((1 + len(origin), len(X)))
+    columns[0] = 1
+    np.subtract(X.T, origin[:n], out=columns[1 : n + 1])
+    np.subtract(y.T, origin[n:], out=columns[n + 1 :])
+    if weights is not None:
+        columns *= np.sqrt(weights.T, dtype=np.float64)
+    return (np.dot(columns[1:], columns.T),)
+
+
+def _weighted(X: Array, y: Array, weights: Array | None, origin: Origin, dtype: Any) -> tuple[Array, Array, Array]:
+    """The columns of √w·[1 X y], about the origin."""
+    X, y = shifted(X, origin.X, dtype), shifted(y, origin.y, dtype)
+    if weights is None:
+        return X.__array_namespace__().ones(len(X), dtype), X, y
+    root = (weights.astype(np.float64) ** 0.5).astype(dtype)
+    return root[:, 0], X * root, y * root
+
+
+def _products(X: Array, y: Array, weights: Array | None, origin: Origin, dtype: Any = np.float64) -> tuple[Array, ...]:
+    ones, X, y = _weighted(X, y, weights, origin, dtype)
+    # NumPy's dot lets other threads run where matmul may not, but it copies a block that isn't contiguous.
+    dot = np.dot if isinstance(X, np.ndarray) and X.flags.forc else operator.matmul
+    return dot(X.T, X), dot(y.T, X), dot(y.T, y), dot(ones, X), dot(ones, y)
+
+
+def _single_products(X: Array, y: Array, weights: Array | None, origin: Origin) -> tuple[Array, ...]:
+    """Twice as fast, and good enough for a preconditioner. The one large result also adds up in float32."""
+    xx, *others = _products(X, y, weights, origin, np.float32)
+    return xx, *(part.astype(np.float64) for part in others)
+
+
+def _sums(X: Array, y: Array, weights: Array | None, origin: Origin) -> tuple[Array, ...]:
+    ones, X, y = _weighted(X, y, weights, origin, np.float64)
+    xp = X.__array_namespace__()
+    return xp.dot(ones, X), xp.dot(ones, y), xp.einsum("ij,ij->j", X, X), xp.einsum("ij,ij->j", y, y)
