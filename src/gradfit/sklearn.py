@@ -42,9 +42,8 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         # gradfit finds non-finite values during its own pass over X, so scikit-learn needn't make one.
-        X, y = validate_data(
-            self, X, y, accept_sparse="csr", multi_output=True, y_numeric=True, ensure_all_finite=False
-        )
+        checks = {"accept_sparse": "csr", "multi_output": True, "y_numeric": True, "ensure_all_finite": False}
+        X, y = validate_data(self, X, y, skip_check_array=_need_no_conversion(X, y), **checks)
         self.model_ = fit(X, y, weights=sample_weight, **self.get_params(deep=False))
         theta = self.model_.theta.reshape(-1, *y.shape[1:]) if y.ndim > 1 else self.model_.theta
         self.intercept_, self.coef_ = theta[0], theta[1:].T
@@ -59,3 +58,11 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
+
+
+def _need_no_conversion(X: Any, y: Any) -> bool:
+    """For these, scikit-learn's checks would take as long as a small fit, and find nothing that `fit` doesn't."""
+    return (
+        all(type(values) is np.ndarray and values.dtype == np.float64 and values.size for values in (X, y))
+        and X.ndim == 2
+    )

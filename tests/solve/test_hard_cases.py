@@ -146,3 +146,17 @@ def test_the_penalty_is_on_the_mean_loss_and_spares_the_intercept():
 @pytest.mark.parametrize("y", [0 * t, 7 + 0 * t, z**2], ids=["zero", "constant", "uncorrelated"])
 def test_a_slope_of_zero_converges(y, method):
     np.testing.assert_allclose(gradfit.fit(z, y, method=method).theta, [y.mean(), 0], atol=1e-14)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_columns_that_fade_into_rounding_are_fitted_as_well_as_lapack_fits_them(seed):
+    X, y = problem(40, 5, condition=10.0 ** (18 + seed / 3), seed=seed)
+    with pytest.warns(gradfit.RankWarning):
+        model = gradfit.fit(X, y)
+    assert model.cost <= 1.1 * np.mean((c_[np.ones(40), X] @ lstsq_theta(X, y) - y) ** 2) / 2
+
+
+@pytest.mark.parametrize(("weight", "offset"), [(1e20, 1e9), (1e30, 1e3), (1e60, 0)])
+def test_one_vast_weight_does_not_make_the_columns_look_constant(weight, offset):
+    (X, y), weights = problem(), np.r_[weight, np.ones(199)]
+    assert distance(gradfit.fit(X + offset, y, weights=weights).coef, exact_theta(X + offset, y, weights)[1:]) < 1e-12

@@ -17,9 +17,8 @@ def gradient_sums(residual: Array, X: Array, weights: Array | None) -> tuple[Arr
     return weighted.sum(axis=0), X.T.dot(weighted)
 
 
-def hessian(X: Array, weights: Array, l2: float) -> Array:
-    """∂²J/∂θⱼ∂θₖ = Σ w·xⱼ·xₖ / Σ w with x₀ = 1, plus l2 on the slopes' diagonal."""
+def hessian_sums(X: Array, weights: Array | None) -> Array:
+    """Σ w·xⱼ·xₖ with x₀ = 1, which is ∂²J/∂θⱼ∂θₖ times Σ w."""
     xp = X.__array_namespace__()
     design = xp.concatenate([xp.ones_like(X[:, :1]), X], axis=1)
-    penalty = xp.diag(xp.asarray([0.0] + [l2] * X.shape[1]))
-    return design.T @ (weights * design) / weights.sum() + penalty
+    return design.T @ (design if weights is None else weights * design)

@@ -32,7 +32,9 @@ def column_noise(spread: Array, mean: Array, resolution: Array) -> Array:
     """
     xp, offset = spread.__array_namespace__(), abs(mean)
     given = xp.minimum(2 * resolution * (spread + offset), spread / 100)
-    return xp.where(spread > EPS * offset, given + RANK_ROUNDING * len(spread) ** 0.5 * EPS * spread, np.inf)
+    return xp.where(
+        spread > xp.minimum(resolution, EPS) * offset, given + RANK_ROUNDING * len(spread) ** 0.5 * EPS * spread, np.inf
+    )
 
 
 def is_full_rank(noise: Array, inverse: Array) -> Array:

@@ -97,8 +97,12 @@ def _departures(X: Array, y: Array, weights: Array | None, columns: Array, origi
 
 def _resolution(rows: Rows) -> np.ndarray:
     """The relative rounding that each column came with. Small whole numbers, such as years, have none."""
-    precision = rows.precision
-    if precision == EPS or not rows.used:
-        return np.array(EPS)
-    X = sample(rows).values[:, : rows.features]
-    return np.where(((X.round() == X) & (abs(X) * precision < 1)).all(axis=0), EPS, precision)
+    resolution = np.array(rows.precision)
+    if resolution > EPS and rows.used:
+        X = sample(rows).values[:, : rows.features]
+        resolution = np.where(((X.round() == X) & (abs(X) * resolution < 1)).all(axis=0), EPS, resolution)
+    if rows.weights is not None and rows.used > 1 and (heaviest := rows.weights.max()) > 0.99 * rows.weight:
+        # The means follow such a row, rounding and all, so only the other rows' rounding adds to the spread.
+        others = float((rows.weights * (rows.weights < heaviest)).sum(dtype=np.float64))
+        resolution = resolution * 10 * (others / rows.weight) ** 0.5
+    return resolution

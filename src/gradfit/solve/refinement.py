@@ -55,16 +55,16 @@ def refine(theta: np.ndarray, data: Rows | Stream, weight: float, whitening: Whi
             costs = squares * unit * unit / 2
             if l2:
                 costs += (l2 * exact.high[1:] * exact.high[1:]).sum(axis=0) / 2
-            error = float(geometry.relative_error(step, exact.high))
+            error, doubt = geometry.relative_error(step, exact.high), (cancellation * abs(whitened[0])).max()
             if not size < previous / 2:  # what is left is rounding, or the factor is too poor to lead anywhere
                 break
             exact, steps = exact - step, steps + 1
             costs = np.maximum(costs - np.vecdot(whitened.T, whitened.T) * unit * unit / 2, 0)
-            error = error * max(contraction, 2 * size / previous) + (cancellation * abs(whitened[0])).max()
+            error = error * max(contraction, 2 * size / previous)
             previous = size
-            if error <= goal or steps == _MOST_PASSES:
+            if error + doubt <= goal or steps == _MOST_PASSES:
                 break
-    return Refined(exact.high, float(costs.sum()), steps, float(max(error, floor, EPS / 2)))
+    return Refined(exact.high, float(costs.sum()), steps, float(max(error + doubt, floor, EPS / 2)))
 
 
 def mean_squares(theta: np.ndarray, rows: Rows) -> np.ndarray:

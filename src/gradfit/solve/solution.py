@@ -142,6 +142,8 @@ def _refined(solution: Solution, data: Data, options: Options, dtype: Any) -> So
     else:
         return solution
     theta, cost, steps, error = refine(solution.theta, rows, compressed.weight, whitening, float(options.l2))
+    if not error <= solution.error:  # as under one vast weight, which drowns the other rows in any gradient
+        return solution
     history, error = solution.history, max(error, float(np.finfo(dtype).eps) / 2)
     if history is not None and steps:
         last = (solution.steps + steps, theta, cost)

@@ -75,7 +75,8 @@ def _without_flat_directions(root: np.ndarray, noise: np.ndarray, mean: np.ndarr
     mix = inverse @ triangle[:rank, rank:]
     norms = column_norms(scaled)
     is_rounding = abs(mix) <= 4 * column_norms(inverse.T)[:, None]
-    mix[is_rounding & (abs(mix) * norms[basic, None] <= norms[dependent] / 10)] = 0
+    dust = mix * (is_rounding & (abs(mix) * norms[basic, None] <= norms[dependent] / 10))
+    mix -= dust * (column_norms(triangle[:rank, :rank] @ dust) <= 4 * rank)  # unless together they are more than that
     mix = mix * np.nan_to_num(noise[dependent], posinf=0) / noise[basic, None]
 
     relation = np.zeros((rank, len(noise)))  # X = X[:, basic] @ relation

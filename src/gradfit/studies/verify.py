@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,60 +15,15 @@ from gradfit.core.cost import cost as our_cost
 from gradfit.core.factor import column_norms
 from gradfit.core.options import Options, checked_dtype
 from gradfit.core.rounding import EPS
+from gradfit.data.blocks import fold
 from gradfit.data.rows import Rows
+from gradfit.data.schema import Schema
 from gradfit.data.sources import Source
 from gradfit.limits import MAX_VERIFIED_COLUMNS
-from gradfit.text import aligned, number
+from gradfit.studies.report import Check, Report
 
 _POINTS = 5
 _STEP = 2.0**-17  # about the cube root of float64's precision
-
-
-class Check(NamedTuple):
-    """One comparison. Each array is (points, parameters)."""
-
-    name: str
-    values: np.ndarray
-    expected: np.ndarray
-    tolerance: np.ndarray
-
-    @property
-    def excess(self) -> np.ndarray:
-        """The difference over the tolerance: above 1 is a mismatch, as is anything not finite."""
-        with np.errstate(all="ignore"):
-            excess = abs(self.values - self.expected) / self.tolerance
-        return np.where(self.values == self.expected, 0, np.nan_to_num(excess, nan=np.inf))
-
-    @property
-    def ok(self) -> bool:
-        return bool((self.excess <= 1).all())
-
-
-@dataclass(frozen=True, repr=False)
-class Report:
-    names: list[str]
-    points: np.ndarray
-    checks: list[Check]
-
-    @property
-    def ok(self) -> bool:
-        return all(check.ok for check in self.checks)
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __repr__(self) -> str:
-        blocks = []
-        for check in self.checks:
-            table = [["", "value", "expected", "difference", "tolerance", "point", ""]]
-            for column, (name, point) in enumerate(zip(self.names, check.excess.argmax(axis=0), strict=True)):
-                value, expected, tolerance, excess = (a[point, column] for a in (*check[1:], check.excess))
-                cells = [number(value, 9), number(expected, 9), f"{abs(value - expected):.1e}", f"{tolerance:.1e}"]
-                table.append([name, *cells, str(point), "ok" if excess <= 1 else "MISMATCH"])
-            blocks.append(f"{check.name}\n{aligned(table)}")
-        failed = [check.name for check in self.checks if not check.ok]
-        verdict = f"MISMATCH: {'; '.join(failed)}" if failed else "All checks agree"
-        return "\n\n".join([*blocks, f"{verdict} ({self.points.dtype}, the worst of {len(self.points)} points shown)."])
 
 
 def verify(
@@ -100,29 +54,32 @@ def verify(
         dtype = checked_dtype(dtype or (np.float32 if rows.precision > EPS else np.float64))
         matrix, target, weights = jax.tree.map(lambda values: np.asarray(values, dtype), rows.block(0, len(rows)))
         data = (matrix[:, 0] if rows.schema is None and np.ndim(X) == 1 else matrix, target[:, 0])
-        scales = _parameter_scales(matrix, target)
+        names = ["intercept", *(rows.schema or Schema.unnamed(rows.features, 1)).terms]
+        rows = Rows(matrix, target, weights)
+        scales = _parameter_scales(rows)
         if points is None:
             points = np.random.default_rng(seed).standard_normal((_POINTS, len(scales))) * scales
             points[0] = 0
         points = np.array(points, dtype, ndmin=2)
-        names = ["intercept", *(rows.schema.terms if rows.schema else (f"x{j + 1}" for j in range(rows.features)))]
         if cost is not None and points.shape[1] != len(names):
             names, scales = [f"theta[{j}]" for j in range(points.shape[1])], np.ones(points.shape[1])
 
-        extra = () if cost else (weights, dtype(l2))
-        automatic, differences, costs = _derivatives(cost or our_cost, points, scales, (*data, *extra))
+        arguments = jax.device_put(data if cost else (*data, weights, dtype(l2)))
+        automatic, differences, costs = _derivatives(cost or our_cost, points, scales, arguments)
         rounding = (8 + math.sqrt(len(rows)) / 2) * np.finfo(dtype).eps  # of a sum over the rows
         if cost is None:
-            sizes, checks = _by_hand(points, automatic, matrix, target, weights, l2, rounding)
+            hessians = np.asarray(_automatic_hessians(points, *arguments))
+            sizes, checks = _by_hand(rows, l2, points, (automatic, hessians), rounding)
         else:  # the terms of an unknown cost are out of sight, so judge their size by its own
-            sizes, checks = abs(automatic).max(axis=0) + abs(costs).max() / scales + 0 * automatic, []
-        coarse, fine = differences[0], differences[-1]
-        slack = 4 * abs(coarse - fine) + 1e3 * EPS * abs(costs)[:, None] / (_STEP * scales)
-        slack += (rounding + (1e-5 if cost else 1e-9)) * sizes  # a kink within the step makes differences inexact
-        checks.append(Check("Finite differences against autodiff", fine, automatic, slack))
-        if gradient is not None:
-            theirs = np.stack([_call(gradient, theta, data) for theta in points])
-            checks.append(Check("Your gradient against autodiff", theirs, automatic, rounding * sizes))
+            sizes = np.broadcast_to(abs(automatic).max(axis=0) + abs(costs).max() / scales, automatic.shape)
+            checks = []
+    coarse, fine = differences[0], differences[-1]
+    slack = 4 * abs(coarse - fine) + 1e3 * EPS * abs(costs)[:, None] / (_STEP * scales)
+    slack += (rounding + (1e-5 if cost else 1e-9)) * sizes  # a kink within the step makes differences inexact
+    checks.append(Check("Finite differences against autodiff", fine, automatic, slack))
+    if gradient is not None:
+        theirs = np.stack([_call(gradient, theta, data) for theta in points])
+        checks.append(Check("Your gradient against autodiff", theirs, automatic, rounding * sizes))
     return Report(names, points, checks)
 
 
@@ -136,9 +93,13 @@ def _check(rows: Rows, has_own_cost: bool, l2: float) -> None:
     rows.require_finite()
 
 
-def _parameter_scales(X: np.ndarray, y: np.ndarray) -> np.ndarray:
+def _parameter_scales(rows: Rows) -> np.ndarray:
     """Sizes at which each parameter moves the hypothesis by about as much as y."""
-    norms = column_norms(np.concatenate([y, np.ones_like(y), X], axis=1, dtype=np.float64))
+
+    def block_norms(X: np.ndarray, y: np.ndarray, _: Any) -> np.ndarray:
+        return column_norms(np.concatenate([y, np.ones_like(y), X], axis=1, dtype=np.float64))
+
+    norms = fold(rows, block_norms, combine=np.hypot)
     norms[norms == 0] = norms[1]
     return norms[0] / norms[1:]
 
@@ -178,22 +139,25 @@ def _automatic_hessians(points: Array, *data: Any) -> Array:
 
 
 def _by_hand(
-    points: np.ndarray, automatic: np.ndarray, X: Array, y: Array, weights: Array | None, l2: float, rounding: float
+    rows: Rows, l2: float, points: np.ndarray, automatic: tuple[np.ndarray, np.ndarray], rounding: float
 ) -> tuple[np.ndarray, list[Check]]:
     """Also the size of each gradient entry: the same sums, with nothing left to cancel."""
-    shares = np.ones_like(y) if weights is None else weights
 
-    def gradients(theta: Array, X: Array, y: Array) -> np.ndarray:
-        first, rest = by_hand.gradient_sums(by_hand.residuals(theta.T, X, y), X, weights)
-        return (np.vstack([first, rest + l2 * shares.sum() * theta.T[1:]]) / shares.sum()).T
+    def sums(X: Array, y: Array, weights: Array | None, theta: Array) -> tuple[Array, Array]:
+        gradient = np.vstack(by_hand.gradient_sums(by_hand.residuals(theta, X, y), X, weights))
+        return gradient.T, by_hand.hessian_sums(X, weights)
 
-    sizes = gradients(abs(points), abs(X), -abs(y))
-    hessians = np.asarray(_automatic_hessians(points, X, y, weights, X.dtype.type(l2)))
-    exact, slack = by_hand.hessian(X, shares, l2), rounding * by_hand.hessian(abs(X), shares, l2)
-    every_entry = Check("", *np.broadcast_arrays(exact, hessians, slack))
+    def signed_and_not(X: Array, y: Array, weights: Array | None) -> tuple[Array, ...]:
+        return *sums(X, y, weights, points.T), *sums(abs(X), -abs(y), weights, abs(points.T))
+
+    means = (total / rows.weight for total in fold(rows, signed_and_not, least_rows=4 * rows.features))
+    penalty = l2 * (np.arange(points.shape[1]) > 0)
+    penalties = (penalty * points, np.diag(penalty), penalty * abs(points), np.diag(penalty))
+    gradients, hessian, sizes, hessian_size = map(np.add, means, penalties)
+    every_entry = Check("", *np.broadcast_arrays(hessian, automatic[1], rounding * hessian_size))
     worst = every_entry.excess.argmax(axis=2)[..., None]
     return sizes, [
-        Check("Hand-derived gradient against autodiff", gradients(points, X, y), automatic, rounding * sizes),
+        Check("Hand-derived gradient against autodiff", gradients, automatic[0], rounding * sizes),
         Check(
             "Hand-derived Hessian against autodiff, the worst entry of each row",
             *(np.take_along_axis(entries, worst, axis=2)[..., 0] for entries in every_entry[1:]),
