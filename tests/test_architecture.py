@@ -12,6 +12,7 @@ LAYERS = [
     {"data"},
     {"solve"},
     {"model"},
+    {"job"},
     {"fitting"},
     {"studies"},
     {"plot", "sklearn"},

@@ -1,29 +1,13 @@
-"""`fit`: read the options, open the data, solve, and turn statuses into errors and warnings."""
+"""`fit`: solve a job, and turn statuses into errors and warnings."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, fields, replace
 from typing import Any
 
-import jax
-import numpy as np
-
-from gradfit.core.options import Options, checked_dtype
-from gradfit.data.compressed import Compressed
-from gradfit.data.devices import find_device
-from gradfit.data.rows import Rows, refuse_tracers
-from gradfit.data.sources import Data, Source, compressed_parts
-from gradfit.data.streams import Stream
-from gradfit.errors import ConvergenceWarning, DivergenceError, EmptyTableError, RankWarning
+from gradfit.core.options import Options
+from gradfit.errors import ConvergenceWarning, DivergenceError, RankWarning
+from gradfit.job import Job, opened
 from gradfit.model import Model
-from gradfit.model.evidence import Evidence
 from gradfit.solve.solution import Solution, solve
-
-_READING = ("weights", "target", "features", "missing")
-_RUNNING = ("device", "dtype", "distributed", "progress")
-_KNOWN = frozenset((*_READING, *_RUNNING, *(field.name for field in fields(Options))))
-_DEFAULTS = Options()
 
 
 def fit(X: Any, y: Any = None, **options: Any) -> Model:
@@ -52,104 +36,6 @@ def fit(X: Any, y: Any = None, **options: Any) -> Model:
     if model.status == "stalled" or (model.status == "max_steps" and job.options.tol != 0):
         warnings.warn(_shortfall(model, job), ConvergenceWarning, stacklevel=2)
     return model
-
-
-@dataclass(frozen=True)
-class Job:
-    """Checked options and opened data."""
-
-    data: Data
-    options: Options
-    dtype: Any
-    progress: bool | None
-
-    def model(self, solution: Solution) -> Model:
-        theta, history, options = solution.theta, solution.history, self.options
-        source = solution.compressed or self.data
-        assert not isinstance(source, Stream)
-        is_exact = options.is_squared and self.dtype == np.float64
-        evidence = Evidence(
-            theta.astype(np.float64),
-            solution.cost if is_exact else np.nan,
-            float(options.l2),
-            bool(options.intercept),
-            self._caveat(solution),
-            self._kept_rows(solution.compressed),
-            solution.compressed,
-            solution.whitening,
-            solution.survey and solution.survey.condition,
-        )
-        if theta.shape[1] == 1:
-            theta, history = theta[:, 0], history and history._replace(theta=history.theta[..., 0])
-        return Model(
-            theta.astype(self.dtype),
-            *(solution.cost, solution.steps, solution.status, solution.method, solution.error),
-            rows=source.used if isinstance(source, Rows) else source.rows,
-            has_intercept=bool(options.intercept),
-            history=history,
-            omissions=source.omissions,
-            schema=source.schema,
-            evidence=evidence,
-        )
-
-    def _caveat(self, solution: Solution) -> str | None:
-        if not self.options.is_squared:
-            return "they hold only for the squared loss"
-        if self.options.l2:
-            return "a penalty biases the estimates"
-        return None if solution.status == "converged" else "the fit did not converge"
-
-    def _kept_rows(self, compressed: Compressed | None) -> Rows | Stream | None:
-        if isinstance(self.data, Rows):
-            return self.data.copy() if self.data.is_small else self.data
-        if isinstance(self.data, Stream) and self.data.rereadable and compressed is not None:
-            return self.data.in_schema(compressed.schema)
-        return None
-
-
-@contextmanager
-def opened(X: Any, y: Any, given: dict[str, Any]) -> Iterator[Job]:
-    """Inside, JAX works in 64 bits on the data's device. Both settings are local to this thread."""
-    if not _KNOWN.issuperset(given):
-        raise TypeError(f"unknown option {min(given.keys() - _KNOWN)!r}; the options are {', '.join(sorted(_KNOWN))}")
-    refuse_tracers(X, y, *given.values())
-    with jax.enable_x64(True):
-        job = _job_across_hosts(X, y, given) if given.get("distributed") else _job(X, y, given)
-        with jax.default_device(find_device(given.get("device")) or _home(job.data)):
-            yield job
-
-
-def _job(X: Any, y: Any, given: dict[str, Any]) -> Job:
-    chosen = {name: value for name, value in given.items() if value is not None and name not in _READING + _RUNNING}
-    options = Options(**chosen) if chosen else _DEFAULTS
-    dtype = checked_dtype(given.get("dtype") or np.float64)
-    if given.get("distributed") and options.needs_rows:
-        raise ValueError("a distributed fit exchanges compressed data, so it takes no other loss and no mini-batches")
-    source = Source(X, y, **{name: given.get(name) for name in _READING}, device=find_device(given.get("device")))
-    return Job(source.open(revisited=options.needs_rows), options, dtype, given.get("progress"))
-
-
-def _job_across_hosts(X: Any, y: Any, given: dict[str, Any]) -> Job:
-    from gradfit.data import hosts
-
-    hosts.connect()
-    local: list[Job] = []
-
-    def parts() -> Iterator[Compressed]:  # lazy, so that every kind of bad input reaches the other processes
-        with suppress(EmptyTableError):
-            local.extend([] if X is None else [_job(X, y, given)])
-        if not local:  # this process brings no rows
-            local.append(_job([], None, {**given, "weights": None}))
-        yield from compressed_parts(local[0].data, local[0].progress)
-
-    total = hosts.merged_across_hosts(parts())
-    return replace(local[0], data=total)
-
-
-def _home(data: Data) -> Any:
-    if isinstance(data, Rows) and isinstance(data.X, jax.Array):
-        return min(data.X.devices(), key=lambda device: device.id)
-    return None if jax.default_backend() == "cpu" and jax.process_count() == 1 else find_device("cpu")
 
 
 def warn_of_rank(solution: Solution, model: Model) -> None:

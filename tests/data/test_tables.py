@@ -123,7 +123,6 @@ def test_y_and_weights_follow_the_rows_that_stay():
         ({"target": "text"}, "column 'text' is text, but a target"),
         ({"target": "y", "features": ["x", "y"]}, "'y' .* twice"),
         ({"target": "y", "y": [1, 2, 3]}, "not both"),
-        ({"target": "y", "missing": "fill"}, "'drop' or 'raise'"),
     ],
 )
 def test_a_mistaken_option_is_named(options, message):

@@ -139,6 +139,7 @@ FAULTS = {
     "line 2, column 'b': '2.931,28' .* thousands": "a;b;price\n" + "50,7;2.931,28;1.760,81\n6,1;1.002,50;3.100,00\n",
     "line 42: 'Source: a survey' doesn't have the table's 4 cells": CLEAN + "Source: a survey\n",
     "'Total', is a row of totals": CLEAN + ",Total,300,50000\n",
+    "line 42 holds the sums of the rows above": CLEAN + f"{X[:, 0].sum()},EU,{X[:, 3].sum()},{Y.sum():.0f}\n",
     "line 37: .* 4 cells but 5": changed(35, 3, "1,2"),
     "line 41: .* 4 cells but 5": changed(39, 3, "1,2"),
     "line 32: .* 4 cells but 3": table(rows=[*ROWS[:30], ["1", "EU", "2"], *ROWS[30:]]),
@@ -232,3 +233,18 @@ def test_prediction_matches_by_name_and_keeps_every_row(write):
         features(changed(35, 1, "Asia"))
     with pytest.raises(ValueError, match="4 columns and no header"):
         features(table(header=None))
+
+
+@pytest.mark.parametrize(
+    "column",
+    [[0, 1, 2, 3], [2**k for k in range(20)], [0, 0, 1, 0, 0, 0, 1], [0] * 9],
+    ids=["few", "doubling", "rare", "zeros"],
+)
+def test_a_last_row_that_happens_to_equal_the_sums_is_data(write, column):
+    path = write(table(rows=[[value, value] for value in column], header=["x", "y"]))
+    assert sum(len(batch.y) for batch in Table(path)) == len(column)
+
+
+def test_a_row_of_sums_with_an_empty_cell_is_left_out(write):
+    path = write(CLEAN + f"{X[:, 0].sum()},,{X[:, 3].sum()},{Y.sum()}\n")
+    assert sum(len(batch.y) for batch in Table(path, target="price")) == len(Y)

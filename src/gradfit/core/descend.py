@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradfit.core import curvature, status
-from gradfit.core.cost import Array, Loss, Problem, as_floats, as_problem, costs, is_operator, squared
+from gradfit.core import status
+from gradfit.core.cost import Array, Problem, as_floats, as_problem, costs, is_operator, squared
 from gradfit.core.factor import column_norms, compressed_problem, factor_of_moments, factor_of_rows, hessian_rows
 from gradfit.core.history import History
+from gradfit.core.implicit import with_implicit_derivative, zero_with_derivative
 from gradfit.core.loop import Descent, Loop, Task
 from gradfit.core.options import DIRECT, Options, Recipe, Settings, default_tol
 from gradfit.core.preconditioning import Geometry, reciprocal, target_scale
@@ -78,10 +79,10 @@ def _descend(recipe: Recipe, intercept: bool, data: tuple[Array, Array, Array, A
             code = jnp.where((problem.weights < 0).any(), status.DIVERGED, code)
         tol = jnp.maximum(default_tol(theta.dtype), settings.tol if recipe.stop == "error" else 0)
         is_optimum = is_unique & (error < tol)
-        theta = _with_implicit_derivative(theta, problem, recipe.loss, geometry, is_optimum)
-        theta += _zero_with_derivative(jnp.where(is_optimum, 0, jnp.nan).astype(theta.dtype), steering)
+        theta = with_implicit_derivative(theta, problem, recipe.loss, geometry, is_optimum)
+        theta += zero_with_derivative(jnp.where(is_optimum, 0, jnp.nan).astype(theta.dtype), steering)
         if run.history is not None:  # the path has no derivative, and must not seem to have one of 0
-            unknown = _zero_with_derivative(jnp.full((), jnp.nan, theta.dtype), (steering, problem))
+            unknown = zero_with_derivative(jnp.full((), jnp.nan, theta.dtype), (steering, problem))
             run = run._replace(
                 history=History(run.history.step, run.history.theta + unknown, run.history.cost + unknown)
             )
@@ -151,36 +152,3 @@ def _geometry(mean: Array, factor: Array, problem: Problem, intercept: bool) -> 
     whitener -= flat @ jnp.linalg.solve(flat.T @ flat + jnp.diag(is_curved), flat.T @ whitener)  # least norm
     amplification = reciprocal(singular * is_curved).max() ** 2
     return Geometry(centre, spread, root, whitener, y_scale), is_curved.all(), amplification
-
-
-@jax.custom_jvp
-def _zero_with_derivative(derivative: Array, inputs: Any) -> Array:
-    return jnp.zeros_like(derivative)
-
-
-@_zero_with_derivative.defjvp
-def _its_derivative(primals: tuple[Array, Any], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
-    total = sum(tangent.sum() for tangent in jax.tree.leaves(tangents[1]))
-    return _zero_with_derivative(*primals), primals[0] * total
-
-
-def _with_implicit_derivative(theta: Array, problem: Problem, loss: Loss, geometry: Geometry, valid: Array) -> Array:
-    """θ unchanged, but differentiable: ∇J(θ) stays 0 as the data move, so H·dθ = −d(∇J)."""
-    moves = jnp.ones_like(theta).at[0].set(jax.lax.stop_gradient(problem.ones))  # a missing intercept doesn't
-
-    def solve(product: Any, gradient: Array) -> Array:
-        if loss is squared:
-            step = geometry.newton_step(moves * gradient)
-        else:
-            step = curvature.newton_step(product, geometry.whitened.gradient(moves * gradient), geometry)
-        return jnp.where(valid, step, jnp.nan)
-
-    def gradient(theta: Array) -> Array:
-        with jax.default_matmul_precision("highest"):
-            return jax.grad(lambda theta: costs(theta, problem, loss).sum())(theta)
-
-    def tangent_solve(product: Any, tangent: Array) -> Array:
-        with jax.default_matmul_precision("highest"):
-            return jax.lax.custom_linear_solve(product, tangent, solve, symmetric=True)
-
-    return jax.lax.custom_root(gradient, theta, lambda _, theta: theta, tangent_solve)

@@ -1,7 +1,6 @@
 """The options that `fit` and `descend` share: checked once, then split by whether a change recompiles."""
 
 import math
-import numbers
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,13 +10,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from gradfit.core.checks import check_choice, check_count, check_number
 from gradfit.core.cost import Array, Loss, as_columns, loss_function, squared
 from gradfit.limits import MAX_HISTORY_VALUES
 
 DIRECT = ("normal", "qr")
 METHODS = ("auto", "gd", "momentum", "nesterov", "cg", "adam", "lbfgs", "sgd", *DIRECT)
 _HISTORY_POINTS = 6_000
-_INT32_MAX = 2**31 - 1
 
 
 class Recipe(NamedTuple):
@@ -198,36 +197,9 @@ class Options:
         return int(self.history)
 
 
-def checked_dtype(dtype: Any) -> Any:
-    with suppress(TypeError):
-        if np.dtype(dtype) in (np.float64, np.float32):
-            return np.dtype(dtype).type
-    raise ValueError(f"dtype must be float64 or float32, not {dtype!r}")
-
-
 def _check_loss(loss: Loss) -> None:
     residuals = jax.ShapeDtypeStruct((3, 2), np.float32)
     with suppress(jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError):
         if jax.eval_shape(loss, residuals).shape == residuals.shape:
             return
     raise ValueError("loss must be written with jax.numpy, and return one value for each residual")
-
-
-def check_choice(name: str, value: Any, choices: tuple[Any, ...], alternative: str = "") -> None:
-    if value not in choices:
-        listed = ", ".join(repr(choice) for choice in choices if choice is not None)
-        raise ValueError(f"{name} must be one of {listed}{alternative}; not {value!r}")
-
-
-def check_number(name: str, value: Any, allows: Callable[[Any], bool], wanted: str) -> None:
-    if value is None or isinstance(value, jax.core.Tracer):
-        return
-    is_scalar = isinstance(value, int | float | numbers.Real) or getattr(value, "shape", None) == ()
-    if not (is_scalar and math.isfinite(value) and allows(value)):
-        raise ValueError(f"{name} must be {wanted}, not {value!r}")
-
-
-def check_count(name: str, value: Any, least: int, most: int = _INT32_MAX) -> None:
-    if value is not None:
-        wanted = f"a whole number from {least} to {most:,}"
-        check_number(name, value, lambda count: count == int(count) and least <= count <= most, wanted)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import jax
 
-from gradfit.core.options import check_choice
+from gradfit.core.checks import check_choice
 from gradfit.data.compressed import Compressed
 from gradfit.data.compression import compress_chunk
 from gradfit.data.rows import Rows, as_rows, is_sparse
@@ -40,7 +40,7 @@ class Source:
             self._refuse("compressed data", "y", "weights", "target", "features")
             return self.X
         if is_table(self.X):
-            stream = Stream(lambda: self._table_rows(), rereadable=True)
+            stream = Stream(self._table_rows, rereadable=True)
         elif self.y is not None:
             self._refuse("arrays", "target", "features")
             return as_rows(self.X, self.y, self.weights, self.missing, self.device)
@@ -49,7 +49,7 @@ class Source:
         else:
             self._refuse("chunks, which carry their own as (X, y, weights)", "weights")
             total = self.X.rows if isinstance(self.X, Synthetic) else None
-            stream = Stream(lambda: self._chunk_rows(), not isinstance(self.X, Iterator), total)
+            stream = Stream(self._chunk_rows, not isinstance(self.X, Iterator), total)
         if not revisited:
             whole = stream.whole_if_small()
             return stream if whole is None else whole

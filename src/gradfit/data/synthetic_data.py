@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradfit.core.options import check_count, check_number
+from gradfit.core.checks import check_count, check_number
 
 _BLOCK_VALUES = 2**21
 

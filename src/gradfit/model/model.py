@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradfit.core.checks import check_number
 from gradfit.core.history import History
-from gradfit.core.options import check_number
 from gradfit.data.rows import as_numbers
 from gradfit.data.schema import Omissions, Schema
 from gradfit.data.tables import is_table, read_features
 from gradfit.model import storage
 from gradfit.model.evidence import Evidence, Saved
-from gradfit.model.summary import Summary, summarize, t_quantile
+from gradfit.model.inference import summarize, t_quantile
+from gradfit.model.summary import Summary
 
 
 class Prediction(NamedTuple):

@@ -1,4 +1,4 @@
-"""The regression table: its numbers, and how it reads in a terminal, in a notebook and as JSON."""
+"""How the regression table reads in a terminal, in a notebook and as JSON."""
 
 import html
 from dataclasses import dataclass
@@ -94,16 +94,8 @@ class Summary:
             columns = (model.theta, self.stderr, self.t, self.p, self.lower, self.upper)
             values = np.stack([np.reshape(column, (len(model.theta), -1))[:, index] for column in columns], axis=1)
             table = [header] + [
-                [
-                    name,
-                    number(row[0], 7),
-                    number(row[1], 4),
-                    number(row[2], 4),
-                    _p(row[3]),
-                    number(row[4], 5),
-                    number(row[5], 5),
-                ]
-                for name, row in zip(["intercept", *model.names], values, strict=True)
+                [name, number(theta, 7), number(stderr, 4), number(t, 4), _p(p), number(lower, 5), number(upper, 5)]
+                for name, (theta, stderr, t, p, lower, upper) in zip(["intercept", *model.names], values, strict=True)
                 if model.has_intercept or name != "intercept"
             ]
             scalars = (self.r_squared, self.adjusted_r_squared, self.residual_sd, self.f, self.f_p)
@@ -122,57 +114,6 @@ class Summary:
         model = self.model
         ending = f"{model.status} after {model.steps:,} step{'s' * (model.steps != 1)}"
         return [f"Method {model.method}: {ending}, estimated relative error {model.error:.0e}", *self.notes]
-
-
-def summarize(model: "Model", stderr: np.ndarray, robust_root: np.ndarray | None, level: float) -> Summary:
-    from scipy.special import fdtrc, stdtr
-
-    quality, uncertainty = model.evidence.quality, model.evidence.uncertainty
-    theta, notes = model.theta.reshape(stderr.shape), model.omissions.notes()
-    slopes, freedom = max(uncertainty.rank - model.has_intercept, 0), model.rows - uncertainty.rank
-    if uncertainty.scales is None:
-        notes.append(f"No standard errors or tests: {uncertainty.caveat}.")
-    elif np.isnan(uncertainty.scales).any():
-        names = ", ".join(np.array(["intercept", *model.names], object)[np.isnan(uncertainty.scales)])
-        notes.append(f"No standard errors for {names}: collinear or constant columns leave them undetermined.")
-    with np.errstate(all="ignore"):
-        usable = np.nan if uncertainty.caveat else float(freedom)
-        t, margin = theta / stderr, t_quantile(level, usable) * stderr
-        adjusted = 1 - (1 - quality.r_squared) * (model.rows - model.has_intercept) / usable
-        deviation = np.sqrt(quality.mean_square * uncertainty.weight / usable)
-        f = quality.r_squared / (1 - quality.r_squared) * usable / slopes
-        if robust_root is not None and slopes:
-            f = np.array([_wald(*pair, slopes) for pair in zip(theta.T, robust_root, strict=True)]) / slopes
-        tables = (stderr, t, 2 * stdtr(usable, -abs(t)), theta - margin, theta + margin)
-        scalars = (quality.r_squared, adjusted, deviation, f, fdtrc(slopes, usable, f))
-    shaped = [values[..., 0][()] if model.theta.ndim == 1 else values for values in (*tables, *scalars)]
-    names_in_order = (
-        "stderr",
-        "t",
-        "p",
-        "lower",
-        "upper",
-        "r_squared",
-        "adjusted_r_squared",
-        "residual_sd",
-        "f",
-        "f_p",
-    )
-    numbers = dict(zip(names_in_order, shaped, strict=True))
-    return Summary(model, level, robust_root is not None, freedom=(slopes, freedom), notes=notes, **numbers)
-
-
-def t_quantile(level: float, freedom: float) -> float:
-    from scipy.special import stdtrit
-
-    return float(stdtrit(freedom, (1 + level) / 2))
-
-
-def _wald(theta: np.ndarray, root: np.ndarray, slopes: int) -> float:
-    """The slopes' squared distance from zero under the covariance `root @ root.T`."""
-    norms = np.linalg.norm(root[1:], axis=1).clip(min=np.finfo(float).tiny)
-    distance, _, rank, _ = np.linalg.lstsq(root[1:] / norms[:, None], theta[1:] / norms)
-    return float(distance @ distance) if rank >= slopes else np.nan
 
 
 def _p(value: float) -> str:

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 from scipy.optimize import minimize
 
-from gradfit.core.cost import Problem, costs, loss_function, squared
-from gradfit.core.options import Options
+from gradfit.core.cost import squared
+from gradfit.core.history import History
+from gradfit.model import Model
 from gradfit.plot.canvas import Figure, Models, Runs, blew_up, finish, plain
-from gradfit.plot.sample import POINTS, position, read
+from gradfit.plot.sample import position
+from gradfit.plot.section import Section
 
 
 def contours(models: Models, X: Any, y: Any = None, *, ax: Any = None, **options: Any) -> Figure:
@@ -29,53 +30,33 @@ def surface(models: Models, X: Any, y: Any = None, *, ax: Any = None, **options:
 
 
 class Bowl:
+    """A section of the cost on a grid that spans the paths and the minimum."""
+
     def __init__(self, models: Models, X: Any, y: Any, parameters: Any = None, target: Any = 0, **problem: Any) -> None:
         self.runs = runs = Runs(models)
         model, names = runs.models[0], ["intercept", *runs.models[0].names]
         default = (0, 1) if model.has_intercept or len(names) == 2 else (1, 2)
-        self.pair = pair = [position("a parameter", choice, names) for choice in parameters or default]
+        pair = [position("a parameter", choice, names) for choice in parameters or default]
         if len(pair) != 2 or pair[0] == pair[1] or any(other.names != model.names for other in runs.models):
             raise ValueError("a bowl needs two different parameters, of models with the same features")
         self.target = position("target", target, model.targets)
-        self.labels = [f"slope of {names[at]}" if at else "intercept" for at in pair]
+        self.labels = [f"slope of {names[index]}" if index else "intercept" for index in pair]
         self.name = "cost" if len(model.targets) == 1 else f"cost of {model.targets[self.target]}"
-        self.notes = ["a slice"] * (len(names) - (not model.has_intercept) > 2)
+
         lowest = min(runs.paths, key=lambda path: np.nanmin(path.cost))
         theta = np.atleast_3d(lowest.theta)[np.nanargmin(lowest.cost), :, self.target].astype(float)
-        is_exact = self._pose(theta, X, y, **problem)
+        self.section = Section(model, theta, pair, self.target, X, y, **problem)
+        self.cost = self.section.cost
+        self.notes = ["a slice" if len(model.coef) + model.has_intercept > 2 else "", self.section.note]
         self.paths = [np.atleast_3d(path.theta)[:, pair, self.target].astype(float) for path in runs.paths]
-        # How many points of each are near the bowl, and so may set its scale.
-        self.near = [
-            int(np.argmin([*(path.cost <= 4 * abs(path.cost[0])), False])) if blew_up(run) else len(path.cost)
-            for run, path in zip(runs.models, runs.paths, strict=True)
-        ]
-        self._frame(theta[pair], np.array([model.has_intercept or at > 0 for at in pair]))
+        self.near = [_points_near_the_bowl(run, path) for run, path in zip(runs.models, runs.paths, strict=True)]
+        self._frame(theta[pair], moves=np.array([model.has_intercept or index > 0 for index in pair]))
+
         found, wanted = self.cost(theta[pair])[0], np.nanmin(lowest.cost)
-        if is_exact and len(model.targets) == 1 and not np.isclose(found, wanted, 1e-3, 1e-6 * np.ptp(self.heights)):
+        can_tell = self.section.has_every_row and len(model.targets) == 1
+        if can_tell and not np.isclose(found, wanted, 1e-3, 1e-6 * np.ptp(self.heights)):
             remedy = "pass the rows, weights, l2 and loss of the fit"
             raise ValueError(f"this is not the cost that was descended ({found:.6g} against {wanted:.6g}); {remedy}")
-
-    def _pose(self, theta: Any, X: Any, y: Any, weights: Any = None, l2: float = 0.0, loss: Any = "squared") -> bool:
-        """Set up the cost, and say whether it covers every row."""
-        Options(l2=l2, loss=loss)  # checks them
-        # The fixed slopes act as one column, so width costs little. An orthonormal basis keeps the penalty.
-        slopes, rest = [at for at in self.pair if at], np.where(np.isin(range(len(theta)), self.pair), 0, theta)[1:]
-        units = [np.eye(1, len(rest), at - 1)[0] for at in slopes]
-        basis = np.transpose([*units, rest / np.linalg.norm(rest)] if rest.any() else units)
-        self.theta, self.free = np.r_[theta[0], theta[1:] @ basis], [at and slopes.index(at) + 1 for at in self.pair]
-        self.sample, self.loss = read(self.runs.models[0], X, y, weights, basis), loss_function(loss)
-        X, y, _, weights, note, whole = self.sample
-        rows = whole if whole and self.loss is squared else Problem(X, y, 1.0, weights[:, None], weights.sum(), l2)
-        self.problem = rows._replace(y=rows.y[:, [self.target]], l2=l2)
-        self.notes += [note] * (rows is not whole)
-        return rows is whole or len(y) < POINTS
-
-    @jax.enable_x64(True)
-    def cost(self, points: np.ndarray) -> np.ndarray:
-        """At each pair of values. They go through `costs` side by side, as targets do."""
-        thetas = np.tile(self.theta[:, None], points.size // 2)
-        thetas[self.free] = points.reshape(-1, 2).T
-        return np.asarray(costs(thetas, self.problem, self.loss))
 
     def _frame(self, best: np.ndarray, moves: np.ndarray) -> None:
         """Find the minimum, and lay a grid over it and the paths."""
@@ -89,7 +70,7 @@ class Bowl:
         depth = abs(self.cost(np.array([path[0] for path in self.paths])).max() - found.fun) or 1
         rise = abs(self.cost(self.minimum + np.diag(unit)) - found.fun)
         half = np.maximum(0.7 * (high - low), 0.08 * unit * (depth / np.where(rise > 0, rise, depth)) ** 0.5)
-        sides = (low + high) / 2 + half * np.linspace(-1, 1, 241 if self.loss is squared else 61)[:, None]
+        sides = (low + high) / 2 + half * np.linspace(-1, 1, 241 if self.section.loss is squared else 61)[:, None]
         self.grid = np.meshgrid(*sides.T)
         self.heights = np.array([self.cost(row) for row in np.stack(self.grid, axis=-1)])
 
@@ -122,3 +103,9 @@ class Bowl:
             ax.plot(*place(path[:1]), "o", color=style["color"], markerfacecolor="white", zorder=5)
             ax.plot(*place(path[near - 1 : near]), "o" if near == len(path) else "", c=style["color"], ms=4, zorder=5)
         ax.plot(*place(self.minimum[None]), "k*", markersize=11, markeredgecolor="white", mew=0.5, zorder=6)
+
+
+def _points_near_the_bowl(model: Model, path: History) -> int:
+    """How many may set the scale of the figure: those before a blow-up."""
+    is_near = path.cost <= 4 * abs(path.cost[0])
+    return int(is_near.argmin()) if blew_up(model) and not is_near.all() else len(path.cost)

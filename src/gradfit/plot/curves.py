@@ -1,5 +1,7 @@
 """Cost against steps, and time against size."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
@@ -31,9 +33,9 @@ def convergence(models: Models, *, minimum: float = 0.0, ax: Any = None) -> Figu
         ax.xaxis.set_major_formatter("{x:,.0f}")
     ax.autoscale_view()
     runs.explain(ax)
-    notes = [f"stopped at step {last:,}: {model.status}"] * (len(runs.models) == 1)
+    notes = [f"stopped at step {last:,}: {runs.models[0].status}"] if len(runs.models) == 1 else []
     if isinstance(models, Sweep):
-        notes = [f"stable below rate {models.stable_rate:.4g}"] * bool(np.isfinite(models.stable_rate))
+        notes = [f"stable below rate {models.stable_rate:.4g}"] if np.isfinite(models.stable_rate) else []
         notes.append(f"{sum(map(blew_up, models))} of {len(models)} blew up (dashed)")
     return finish(ax, "step", "cost above the minimum" if minimum else "cost", notes=notes)
 
@@ -50,20 +52,26 @@ def scaling(comparisons: Sequence[Comparison], *, ax: Any = None) -> Figure:
     ax, entries = ax or Figure(6.6).subplots(), []
     varying = [name for name in ("rows", "features") if len({getattr(c, name) for c in comparisons}) > 1] or ["rows"]
     # On a grid of sizes, one line through them all would zigzag, so each width has its own.
-    is_grid = len(varying) == 2 and len({c.features for c in comparisons}) < len(comparisons)
-    dashes = dict(zip(sorted({c.features * is_grid for c in comparisons}), cycle(["-", "--", ":", "-."])))
-    runs = [(c.features * is_grid, np.prod([getattr(c, name) for name in varying]), t) for c in comparisons for t in c]
-    for method, color, marker in zip({t.method: 0 for *_, t in runs}, cycle(PALETTE), cycle("os^DvP<>")):
-        own = sorted((size, width, t.seconds, t.status) for width, size, t in runs if t.method == method)
-        sizes, widths, seconds, status = map(np.array, zip(*own, strict=True))
+    widths = sorted({comparison.features for comparison in comparisons})
+    is_grid = len(varying) == 2 and len(widths) < len(comparisons)
+    dashes = dict(zip(widths if is_grid else [0], cycle(["-", "--", ":", "-."])))
+    by_method = defaultdict(list)
+    for comparison in comparisons:
+        size = math.prod(getattr(comparison, name) for name in varying)
+        for timing in comparison:
+            by_method[timing.method].append((size, comparison.features * is_grid, timing.seconds, timing.status))
+
+    for (method, runs), color, marker in zip(by_method.items(), cycle(PALETTE), cycle("os^DvP<>")):
+        sizes, lines, seconds, status = map(np.array, zip(*sorted(runs), strict=True))
         for width, dash in dashes.items():
-            ax.plot(sizes[widths == width], seconds[widths == width], marker + dash, color=color, markersize=5)
+            ax.plot(sizes[lines == width], seconds[lines == width], marker + dash, color=color, markersize=5)
         short = status != "converged"
         ax.plot(sizes[short], seconds[short], marker, color=color, markerfacecolor="white", markersize=7, zorder=3)
-        diverged = f" (diverged in {sum(status == 'diverged')} of {len(own)})" * ("diverged" in status)
+        diverged = f" (diverged in {sum(status == 'diverged')} of {len(runs)})" if "diverged" in status else ""
         entries.append((f"{method}{diverged}", {"color": color, "marker": marker}))
-    entries += [(f"features: {width:,}", {"color": "0.4", "ls": dash}) for width, dash in dashes.items() if width]
+    if is_grid:
+        entries += [(f"features: {width:,}", {"color": "0.4", "ls": dash}) for width, dash in dashes.items()]
     ax.set(xscale="log", yscale="log")
     legend(ax, entries)
-    is_short = any(t.status not in ("converged", "diverged") for *_, t in runs)
-    return finish(ax, " × ".join(varying), "seconds", notes=["hollow: did not converge"] * is_short)
+    is_short = any(timing.status not in ("converged", "diverged") for each in comparisons for timing in each)
+    return finish(ax, " × ".join(varying), "seconds", notes=["hollow: did not converge"] if is_short else [])

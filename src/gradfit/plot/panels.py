@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.animation import PillowWriter
 
+from gradfit.core.checks import check_count
 from gradfit.core.cost import as_columns
-from gradfit.core.options import check_count
 from gradfit.model import Model
 from gradfit.plot.bowl import Bowl
 from gradfit.plot.canvas import BLUE, RED, Figure, finish
@@ -50,9 +50,11 @@ def animate(model: Model, X: Any, y: Any, path: str | os.PathLike[str], *, frame
     if not os.fspath(path).lower().endswith(".gif"):
         raise ValueError(f"an animation is saved as a GIF, so its path must end in .gif, unlike {path}")
     bowl = Bowl(model, X, y, **options)
-    figure, (steps, thetas, costs), x = _descent(model, bowl), bowl.runs.paths[0], np.sort(bowl.sample.X[:, 0])[[0, -1]]
+    figure, (steps, thetas, costs) = _descent(model, bowl), bowl.runs.paths[0]
+    # For each panel, what its marker shows at each point of the path.
     tracks: list[Any] = [bowl.paths[0][:, :, None], np.transpose([steps, costs])[:, :, None]]
     if len(model.coef) == 1:
+        x = np.sort(bowl.section.sample.points.X[:, 0])[[0, -1]]
         tracks.insert(0, [(x, line) for line in heights(thetas, bowl.target, x)])
     markers = [ax.plot([], [], "k-o", scalex=False, scaley=False, zorder=9)[0] for ax in figure.axes]
     title, writer = figure.suptitle("step"), PillowWriter(fps=8)
@@ -72,7 +74,7 @@ def _descent(model: Model, bowl: Bowl) -> Figure:
     count = 3 if len(model.coef) == 1 else 2
     *line, levels, cost = Figure(4 * count, 3.6).subplots(1, count)
     for ax in line:
-        draw_fit(ax, model, bowl.sample, bowl.target)
+        draw_fit(ax, model, bowl.section.sample, bowl.target)
     bowl.contours(levels)
     return convergence(model, ax=cost)
 
@@ -84,6 +86,7 @@ def _draw_slopes(ax: Any, model: Model, target: int) -> None:
     ax.set_ylim(len(slopes) - 0.5, -0.5)
     ax.locator_params("x", nbins=4)
     ax.set_yticks(range(len(slopes)), model.names[: len(slopes)], parse_math=False, usetex=False)
-    notes = ["± 2 standard errors"] * bool(np.isfinite(stderr).any())
-    notes += [f"the first {len(slopes)} of {len(model.coef):,}"] * (len(model.coef) > len(slopes))
+    notes = ["± 2 standard errors"] if np.isfinite(stderr).any() else []
+    if len(model.coef) > len(slopes):
+        notes.append(f"the first {len(slopes)} of {len(model.coef):,}")
     finish(ax, f"slope for {model.targets[target]}", notes=notes)

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gradfit.core.cost import Problem, as_columns
-from gradfit.core.factor import compressed_problem
+from gradfit.core.cost import as_columns
 from gradfit.data.compressed import Compressed
 from gradfit.data.compression import compress_chunk
 from gradfit.data.rows import Rows
-from gradfit.data.sources import Source, merged
+from gradfit.data.sources import Source
 from gradfit.data.tables import is_table
 from gradfit.model import Model
 
@@ -19,13 +18,20 @@ POINTS = 10_000
 _BLOCK = 2**14  # rows; a product converts its whole operand to float64
 
 
-class Sample(NamedTuple):
+class Points(NamedTuple):
+    """Those with the smallest random keys are a uniform sample, however the data is split."""
+
+    keys: np.ndarray
     X: np.ndarray  # times the basis
     y: np.ndarray
     predicted: np.ndarray
     weights: np.ndarray
+
+
+class Sample(NamedTuple):
+    points: Points
     note: str  # what was left out
-    whole: Problem | None  # every row, compressed
+    whole: Compressed | None  # every row, times the basis
 
 
 @jax.enable_x64(True)
@@ -38,32 +44,54 @@ def read(model: Model, X: Any, y: Any, weights: Any, basis: np.ndarray | None = 
     if isinstance(data, Compressed):
         raise ValueError("plots need the rows, which compressed data doesn't hold")
     columns = np.eye(len(model.coef), 1) if basis is None else basis
-    kept: list[np.ndarray] = []
-    parts: list[Compressed] = []
+    points, whole = None, None
     rng, used, dropped = np.random.default_rng(0), 0, 0
     for rows in [data] if isinstance(data, Rows) else data:
         rows = _in_columns_of(model, rows)
         used, dropped = used + rows.used, dropped + rows.omissions.rows
         if not rows.used:
             continue
-        # The rows with the smallest random keys are a uniform sample, however the data is split.
-        keys, w = rng.random(len(rows)), np.ones(len(rows)) if rows.weights is None else np.ravel(rows.weights)
-        at = np.argpartition(np.where(w > 0, keys, 2), min(POINTS, rows.used) - 1)[: min(POINTS, rows.used)]
-        X = rows.X[at]
-        with np.errstate(all="ignore"):  # theta may have blown up
-            new = [keys[at], X @ columns, rows.y[at], X @ as_columns(model.coef) + model.intercept, w[at]]
-        kept = [np.concatenate(part, dtype=float) for part in (zip(new, kept, strict=True) if kept else zip(new))]
-        kept = [part[np.argsort(kept[0])[:POINTS]] for part in kept]
+        points = _joined(points, _drawn(model, rows, columns, rng.random(len(rows))))
         if basis is not None:
-            X = np.vstack([rows.X[start : start + _BLOCK] @ basis for start in range(0, len(rows), _BLOCK)])
-            weights = None if rows.weights is None else w[:, None]
-            parts = [merged([*parts, compress_chunk(Rows(X, np.asarray(rows.y), weights))])]
-    if not used:
+            part = _compressed(rows, basis)
+            whole = part if whole is None else whole + part
+    if points is None:
         raise ValueError("there are no rows to draw")
-    notes = [f"random {POINTS:,} of {used:,} rows"] * (used > POINTS)
-    notes += [f"{dropped:,} incomplete row{'s' * (dropped > 1)} left out"] * (dropped > 0)
-    whole = compressed_problem(parts[0].mean, parts[0].factor, parts[0].features, 0.0, True) if parts else None
-    return Sample._make([*kept[1:], "; ".join(notes), whole])
+    notes = []
+    if used > POINTS:
+        notes.append(f"random {POINTS:,} of {used:,} rows")
+    if dropped:
+        notes.append(f"{dropped:,} incomplete row{'s' * (dropped > 1)} left out")
+    return Sample(points, "; ".join(notes), whole)
+
+
+def position(name: str, choice: int | str, names: list[str]) -> int:
+    """Of a target or a parameter, given by number or by name."""
+    if choice not in names and choice not in range(len(names)):
+        raise ValueError(f"{name} must be a number below {len(names)} or one of {names[:20]}, not {choice!r}")
+    return names.index(choice) if isinstance(choice, str) else int(choice)
+
+
+def _drawn(model: Model, rows: Rows, basis: np.ndarray, keys: np.ndarray) -> Points:
+    weights = np.ones(len(rows)) if rows.weights is None else np.ravel(rows.weights)
+    count = min(POINTS, rows.used)
+    chosen = np.argpartition(np.where(weights > 0, keys, np.inf), count - 1)[:count]
+    X = rows.X[chosen]
+    with np.errstate(all="ignore"):  # theta may have blown up
+        predicted = X @ as_columns(model.coef) + model.intercept
+        return Points(keys[chosen], X @ basis, rows.y[chosen], predicted, weights[chosen])
+
+
+def _joined(kept: Points | None, new: Points) -> Points:
+    parts = [new] if kept is None else [new, kept]
+    joined = Points._make(np.concatenate(arrays, dtype=float) for arrays in zip(*parts, strict=True))
+    order = np.argsort(joined.keys)[:POINTS]
+    return Points._make(values[order] for values in joined)
+
+
+def _compressed(rows: Rows, basis: np.ndarray) -> Compressed:
+    X = np.vstack([rows.X[start : start + _BLOCK] @ basis for start in range(0, len(rows), _BLOCK)])
+    return compress_chunk(Rows(X, np.asarray(rows.y), None if rows.weights is None else np.asarray(rows.weights)))
 
 
 def _in_columns_of(model: Model, rows: Rows) -> Rows:
@@ -75,10 +103,3 @@ def _in_columns_of(model: Model, rows: Rows) -> Rows:
     if found != wanted:
         raise ValueError(f"the model has {wanted} features and targets, but the data has {found}")
     return rows
-
-
-def position(name: str, choice: int | str, names: list[str]) -> int:
-    """Of a target or a parameter, given by number or by name."""
-    if choice not in names and choice not in range(len(names)):
-        raise ValueError(f"{name} must be a number below {len(names)} or one of {names[:20]}, not {choice!r}")
-    return names.index(choice) if isinstance(choice, str) else int(choice)

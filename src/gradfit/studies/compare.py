@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gradfit.core.options import check_count
+from gradfit.core.checks import check_count
 from gradfit.errors import ConvergenceWarning, DivergenceError, RankWarning
 from gradfit.fitting import fit
 from gradfit.model import Model

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gradfit.fitting import opened, warn_of_rank
+from gradfit.fitting import warn_of_rank
+from gradfit.job import opened
 from gradfit.model import Model
 from gradfit.solve.routes import Route, routes
 from gradfit.solve.solution import descents

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradfit.core import by_hand
+from gradfit.core.checks import checked_dtype
 from gradfit.core.cost import Array
 from gradfit.core.cost import cost as our_cost
 from gradfit.core.factor import column_norms
-from gradfit.core.options import Options, checked_dtype
+from gradfit.core.options import Options
 from gradfit.core.rounding import EPS
 from gradfit.data.blocks import fold
 from gradfit.data.rows import Rows

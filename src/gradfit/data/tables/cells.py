@@ -32,6 +32,7 @@ class Words(NamedTuple):
 
 
 Cells = np.ndarray | Words  # an array holds numbers or datetime64
+Parts = list[tuple[str, Any]]  # each column's name, and its numbers or levels
 
 
 class Chunk(NamedTuple):

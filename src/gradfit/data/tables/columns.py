@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 
 from gradfit.data.schema import Column, Omissions
-from gradfit.data.tables.cells import BATCH_VALUES, Cells, Chunk, Source, Words
+from gradfit.data.tables.cells import BATCH_VALUES, Cells, Chunk, Parts, Source, Words
 from gradfit.data.tables.formats import column_names, locate
 from gradfit.data.tables.kinds import Survey, as_levels, as_numbers, refuse
-
-Parts = list[tuple[str, Any]]  # each column's name, and its numbers or levels
 
 
 def survey_columns(sources: Iterable[Source], wanted: list[str], names: list[str] | None = None) -> dict[str, Survey]:
@@ -38,9 +36,8 @@ def read_columns(
         parts: Parts = []
         for at, (name, kind, _) in found.items():
             cells = chunk.cells(at)
-            parts.append(
-                (name, as_levels(cells) if kind == "text" else as_numbers(cells, chunk, name, date_forms.get(name)))
-            )
+            cells = as_levels(cells) if kind == "text" else as_numbers(cells, chunk, name, date_forms.get(name))
+            parts.append((name, cells))
         yield chunk, parts
 
 

@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from gradfit.data.schema import Batch, Column, Omissions, Schema
-from gradfit.data.tables.cells import Cells, Chunk, Source, Words, label, number
-from gradfit.data.tables.columns import Parts, batch_rows, complete_rows, matrix, read_columns, survey_columns
-from gradfit.data.tables.formats import column_names, is_frame, listing, locate, open_sources
+from gradfit.data.schema import Batch, Omissions, Schema
+from gradfit.data.tables.cells import Cells, Chunk, Parts, Source, Words, label
+from gradfit.data.tables.columns import batch_rows, complete_rows, matrix, read_columns
+from gradfit.data.tables.formats import column_names, is_frame, listing, open_sources
 from gradfit.data.tables.frames import Frame
 from gradfit.data.tables.kinds import as_numbers, refuse
+from gradfit.data.tables.selection import Request, as_names, select
+from gradfit.data.tables.text import TextFile
+from gradfit.data.tables.totals import refusing_sums
 from gradfit.errors import EmptyTableError
 from gradfit.limits import MAX_LEVELS
 
@@ -29,119 +32,80 @@ class Table:
         weights: Any = None,
         missing: str = "drop",
     ) -> None:
-        if missing not in ("drop", "raise"):
-            raise ValueError(f"missing must be 'drop' or 'raise', not {missing!r}")
         if y is not None and target is not None:
             raise ValueError("give either y or target, not both")
         if isinstance(y, str):
             raise ValueError(f"y must hold values; to name a column, write target={y!r}")
+        named_weights = [label(weights)] if np.isscalar(weights) else []
         self._source, self._missing = source, missing
-        weight_names = _names(weights) if np.isscalar(weights) else []
-        self._hints = _names(target) + weight_names + _names(features)
-        self._first = first = next(open_sources(source, self._hints))
-        names = column_names(first)
-        targets = [] if y is not None else _names(target) or [_default_target(first, names)]
-        chosen = [names[column] for column in locate(targets + weight_names + _names(features), names, first)]
-        outputs = chosen[: len(targets + weight_names)]
-        inputs = [name for name in names if name not in outputs] if features is None else chosen[len(outputs) :]
-        self._all_names = {name.casefold() for name in names} if features is None else None
-
-        surveys = survey_columns(self._sources(), inputs + outputs)
-        for name in outputs:
-            if surveys[name].kind == "text" and surveys[name].has_no_numbers:
-                raise ValueError(f"column {name!r} is text, but a target or weights must be numbers")
-        reasons = {name: surveys[name].why_useless() for name in inputs if features is None}
-        self._left_out = {name: reason for name, reason in reasons.items() if reason}
-        self._features = [Column(name, surveys[name].kind or "number") for name in inputs if not reasons.get(name)]
-        if any(column.name == "intercept" and column.kind != "text" for column in self._features):
-            raise ValueError("column 'intercept' has the name of the constant term; rename it or leave it out")
-        self._columns = self._features + [
-            Column(name, "date" if surveys[name].kind == "date" else "number") for name in outputs
-        ]
-        self._date_forms = {c.name: surveys[c.name].date_form() for c in self._columns if c.kind == "date"}
-
-        # Values given beside the table become its last columns.
-        given = (("y", y), ("weights", None if weight_names else weights))
-        self._beside = [_beside(values, name, source) for name, values in given if values is not None]
-        self._targets = tuple(outputs[: len(targets)] or self._beside[0].header or ())
-        self._weighted = weights is not None
-        self._weights_first = bool(y is not None and weight_names)
-
-    def _sources(self) -> Iterator[Source]:
-        yield self._first
-        if isinstance(self._source, list | tuple):
-            yield from open_sources(self._source[1:], self._hints)
+        self._request = Request((as_names(target) or None) if y is None else [], named_weights, as_names(features))
+        self._first = next(open_sources(source, self._request.names))
+        self._selection = select(self._request, self._first, self._sources())
+        # Values given beside the table, in place of its columns.
+        self._y = None if y is None else _beside(y, "y", source)
+        self._weights = None if weights is None or named_weights else _beside(weights, "weights", source)
 
     def __iter__(self) -> Iterator[Batch]:
-        spellings: dict[str, dict[str, str]] = {column.name: {} for column in self._features}
-        pending, total, rows = Omissions(columns=self._left_out), Omissions(), 0
-        for chunk, parts in self._chunks():
-            rows += chunk.rows
-            usable, omissions = complete_rows(chunk, parts, self._missing)
-            pending, total = pending + omissions, total + omissions
-            columns = [cells for _, cells in parts]
-            inputs, outputs = columns[: len(self._features)], columns[len(self._features) :]
-            weights = None
-            if self._weighted:
-                name, weights = parts[len(inputs) if self._weights_first else -1]
-                del outputs[0 if self._weights_first else -1]
-                if (negative := np.less(weights, 0)).any():
-                    raise refuse(chunk, negative, name, f"the weight {weights[np.argmax(negative)]:g} is negative")
-            width = len(columns)
-            for (name, cells), _ in zip(parts, inputs, strict=False):
+        columns = self._selection.features
+        spellings: dict[str, dict[str, str]] = {column.name: {} for column in columns}
+        pending, total, rows = Omissions(columns=self._selection.left_out), Omissions(), 0
+        for chunk, features, targets, weights in self._chunks():
+            usable, omissions = complete_rows(chunk, features + targets + weights, self._missing)
+            pending, total, rows = pending + omissions, total + omissions, rows + chunk.rows
+            for name, cells in weights:
+                if (negative := np.less(cells, 0)).any():
+                    raise refuse(chunk, negative, name, f"the weight {cells[np.argmax(negative)]:g} is negative")
+            width = len(features + targets + weights)
+            for name, cells in features:
                 if isinstance(cells, Words):
                     _check_levels(chunk, name, cells, spellings[name])
                     width += len(cells.labels)
             for part, count in batch_rows(chunk.rows, usable, width):
-                picked = [_pick(cells, part) for cells in inputs]
-                features = tuple(
+                picked = [_pick(cells, part) for _, cells in features]
+                with_levels = tuple(
                     column._replace(levels=tuple(cells.labels)) if isinstance(cells, Words) else column
-                    for column, cells in zip(self._features, picked, strict=True)
+                    for column, cells in zip(columns, picked, strict=True)
                 )
-                X, y = matrix(picked, count), matrix([_pick(cells, part) for cells in outputs], count)
-                w = None if weights is None else np.array(weights[part], float)
-                yield (batch := Batch(X, y, w, Schema(features, self._targets), pending))
+                y = matrix([cells[part] for _, cells in targets], count)
+                w = np.array(weights[0][1][part], float) if weights else None
+                schema = Schema(with_levels, tuple(name for name, _ in targets))
+                yield Batch(matrix(picked, count), y, w, schema, pending)
                 pending = Omissions()
         if not rows:
             raise EmptyTableError(f"{self._first.name} has no rows.")
         if rows == total.rows:
             raise ValueError(f"{self._first.name} has no complete rows. {' '.join(total.notes())}")
-        if pending.rows:
-            schema = Schema(tuple(self._features), self._targets)
-            w = np.empty(0) if self._weighted else None
-            yield Batch(np.empty((0, len(schema.terms))), batch.y[:0], w, schema, pending)
+        if pending.rows:  # the last chunks had no complete row, but must still be counted
+            schema = Schema(tuple(columns), schema.targets)
+            yield Batch(np.empty((0, len(schema.terms))), y[:0], None if w is None else w[:0], schema, pending)
 
-    def _chunks(self) -> Iterator[tuple[Chunk, Parts]]:
-        """The columns in use: features, then those named as targets and weights, then those given beside."""
-        rows = 0
+    def _sources(self) -> Iterator[Source]:
+        yield self._first
+        if isinstance(self._source, list | tuple):
+            yield from open_sources(self._source[1:], self._request.names)
+
+    def _chunks(self) -> Iterator[tuple[Chunk, Parts, Parts, Parts]]:
+        """Each chunk with its features, its targets and its weights."""
+        inputs, outputs = len(self._selection.features), len(self._selection.targets)
+        beside, rows = [frame for frame in (self._y, self._weights) if frame], 0
         for source in self._sources():
-            names = column_names(source)
-            if extra := [name for name in names if self._all_names and name.casefold() not in self._all_names]:
-                raise ValueError(f"{source.name} has columns that {self._first.name} lacks: {listing(extra)}")
-            for chunk, parts in read_columns(source, names, self._columns, self._date_forms):
+            for chunk, parts in self._read(source):
                 start, rows = rows, rows + chunk.rows
-                if any(frame.rows < rows for frame in self._beside):
-                    continue  # only to count the rows, for the message below
-                for frame in self._beside:
-                    cells = frame.chunk(start, chunk.rows).cells
-                    parts += [(n, as_numbers(cells(at), chunk, n)) for at, n in enumerate(frame.header or ())]
-                yield chunk, parts
-        for frame in self._beside:
+                if all(rows <= frame.rows for frame in beside):  # otherwise read on only to count the rows
+                    targets = _rows_beside(self._y, start, chunk) or parts[inputs : inputs + outputs]
+                    weights = _rows_beside(self._weights, start, chunk) or parts[inputs + outputs :]
+                    yield chunk, parts[:inputs], targets, weights
+        for frame in beside:
             if frame.rows != rows:
                 raise ValueError(f"{frame.name} has {frame.rows:,} values, but the table has {rows:,} rows")
 
-
-def _names(given: Any) -> list[str]:
-    return [] if given is None else [label(name) for name in ([given] if np.isscalar(given) else given)]
-
-
-def _default_target(source: Source, names: list[str]) -> str:
-    named = [name for name in names if name != "Unnamed: 0"]
-    # A number among two names may mean a faulty row of data, and no header at all.
-    two_columns = named == ["0", "1"] or (len(named) == 2 and all(number(name) is None for name in named))
-    if two_columns or (source.header is None and source.width > 1):
-        return names[-1]
-    raise ValueError(f"name the target, one of the columns of {source.name}: {listing(names)}")
+    def _read(self, source: Source) -> Iterator[tuple[Chunk, Parts]]:
+        names, known = column_names(source), {name.casefold() for name in column_names(self._first)}
+        if self._request.features is None and (extra := [name for name in names if name.casefold() not in known]):
+            raise ValueError(f"{source.name} has columns that {self._first.name} lacks: {listing(extra)}")
+        features, targets, weights, date_forms, _ = self._selection
+        chunks = read_columns(source, names, features + targets + weights, date_forms)
+        return refusing_sums(chunks) if isinstance(source, TextFile) else chunks
 
 
 def _beside(values: Any, name: str, source: Any) -> Frame:
@@ -159,6 +123,13 @@ def _beside(values: Any, name: str, source: Any) -> Frame:
     frame = Frame(values, name)
     frame.header = frame.header or ([name] if frame.width == 1 else [f"y{at + 1}" for at in range(frame.width)])
     return frame
+
+
+def _rows_beside(frame: Frame | None, start: int, chunk: Chunk) -> Parts:
+    if frame is None:
+        return []
+    cells = frame.chunk(start, chunk.rows).cells
+    return [(name, as_numbers(cells(at), chunk, name)) for at, name in enumerate(frame.header or ())]
 
 
 def _check_levels(chunk: Chunk, name: str, cells: Words, spellings: dict[str, str]) -> None:

@@ -18,6 +18,7 @@ import numpy as np
 from gradfit.data.tables.cells import Chunk, words
 from gradfit.data.tables.frames import polars_cells
 from gradfit.data.tables.layout import find_layout, has_decimal_commas, split
+from gradfit.data.tables.totals import refuse_labelled_totals
 
 SMALL_BYTES = 2**20  # the csv module reads this much in about the time it takes to import polars
 FIRST_BYTES = 2**18
@@ -58,8 +59,8 @@ class TextFile:
                     if b"\r" in block:
                         block = re.sub(rb"\r(?!\n)", b"\n", block)
                     if not file.peek(1):
-                        self._refuse_totals(block := block.rstrip(b"\r\n"))
-                        yield block + b"\n"
+                        refuse_labelled_totals(self.name, block)
+                        yield block.rstrip(b"\r\n") + b"\n"
                         return
                     end = _last_row_end(block)
                     if not end:
@@ -68,13 +69,6 @@ class TextFile:
                     rest, size = block[end:], BLOCK_BYTES
         except (OSError, EOFError, zlib.error) as error:
             raise ValueError(f"can't read {self.name}: {error}") from None
-
-    def _refuse_totals(self, block: bytes) -> None:
-        """A row of totals would pass for data wherever its label falls in a text column."""
-        total = rb'(?im)^[ ",;|\t]*((?:grand )?totals?|sum):?[ "]*[,;|\t].*\d'
-        above, _, last = block[-100_000:].rstrip(b' ",;|\t\r\n').rpartition(b"\n")
-        if (match := re.match(total, last)) and not re.search(total, above):
-            raise ValueError(f"{self.name}: the last line, {match[1].decode()!r}, is a row of totals; delete it")
 
     def _lines(self, block: bytes, line: int) -> StringIO:
         try:

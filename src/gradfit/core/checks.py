@@ -1,0 +1,39 @@
+"""Checks of single arguments, whose messages say what was wanted."""
+
+import math
+import numbers
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import jax
+import numpy as np
+
+_INT32_MAX = 2**31 - 1
+
+
+def checked_dtype(dtype: Any) -> Any:
+    with suppress(TypeError):
+        if np.dtype(dtype) in (np.float64, np.float32):
+            return np.dtype(dtype).type
+    raise ValueError(f"dtype must be float64 or float32, not {dtype!r}")
+
+
+def check_choice(name: str, value: Any, choices: tuple[Any, ...], alternative: str = "") -> None:
+    if value not in choices:
+        listed = ", ".join(repr(choice) for choice in choices if choice is not None)
+        raise ValueError(f"{name} must be one of {listed}{alternative}; not {value!r}")
+
+
+def check_number(name: str, value: Any, allows: Callable[[Any], bool], wanted: str) -> None:
+    if value is None or isinstance(value, jax.core.Tracer):
+        return
+    is_scalar = isinstance(value, int | float | numbers.Real) or getattr(value, "shape", None) == ()
+    if not (is_scalar and math.isfinite(value) and allows(value)):
+        raise ValueError(f"{name} must be {wanted}, not {value!r}")
+
+
+def check_count(name: str, value: Any, least: int, most: int = _INT32_MAX) -> None:
+    if value is not None:
+        wanted = f"a whole number from {least} to {most:,}"
+        check_number(name, value, lambda count: count == int(count) and least <= count <= most, wanted)

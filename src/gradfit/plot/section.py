@@ -1,0 +1,56 @@
+"""The cost as a function of two parameters, with the others held fixed."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradfit.core.cost import Problem, costs, loss_function, squared
+from gradfit.core.factor import compressed_problem
+from gradfit.core.options import Options
+from gradfit.model import Model
+from gradfit.plot.sample import POINTS, read
+
+
+class Section:
+    """Through `theta`, along the two entries of it in `pair`, for one target."""
+
+    def __init__(
+        self,
+        model: Model,
+        theta: np.ndarray,
+        pair: list[int],
+        target: int,
+        X: Any,
+        y: Any,
+        weights: Any = None,
+        l2: float = 0.0,
+        loss: Any = "squared",
+    ) -> None:
+        Options(l2=l2, loss=loss)  # checks them
+        self.loss = loss_function(loss)
+        # The fixed slopes act as one column, so width costs little. An orthonormal basis keeps the penalty.
+        slopes = [index for index in pair if index]
+        fixed = np.where(np.isin(range(len(theta)), pair), 0, theta)[1:]
+        directions = [np.eye(1, len(fixed), index - 1)[0] for index in slopes]
+        if fixed.any():
+            directions.append(fixed / np.linalg.norm(fixed))
+        basis = np.transpose(directions)
+        self._theta = np.append(theta[0], theta[1:] @ basis)
+        self._free = [slopes.index(index) + 1 if index else 0 for index in pair]
+
+        self.sample = points, note, whole = read(model, X, y, weights, basis)
+        if whole and self.loss is squared:
+            problem = compressed_problem(whole.mean, whole.factor, whole.features, l2, True)
+            self.note, self.has_every_row = "", True
+        else:
+            problem = Problem(points.X, points.y, 1.0, points.weights[:, None], points.weights.sum(), l2)
+            self.note, self.has_every_row = note, len(points.y) < POINTS
+        self._problem = problem._replace(y=problem.y[:, [target]])
+
+    @jax.enable_x64(True)
+    def cost(self, pairs: np.ndarray) -> np.ndarray:
+        """At each pair of values. They go through `costs` side by side, as targets do."""
+        thetas = np.tile(self._theta[:, None], pairs.size // 2)
+        thetas[self._free] = pairs.reshape(-1, 2).T
+        return np.asarray(costs(thetas, self._problem, self.loss))
