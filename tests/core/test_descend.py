@@ -67,12 +67,14 @@ def test_derivatives_in_the_data_match_finite_differences(x64, loss):
     data = (X, 10 * y, 1 + rng.random(len(y)))
     direction = tuple(rng.standard_normal(values.shape) for values in data)
 
-    def summary(X, y, weights):
-        result = gradfit.descend(X, y, weights=weights, loss=loss, tol=1e-12)
+    @jax.jit
+    @jax.value_and_grad
+    def summary(data):
+        result = gradfit.descend(*data[:2], weights=data[2], loss=loss, tol=1e-12)
         return result.theta @ jnp.arange(1.0, 5) + result.cost
 
-    ahead, behind = (summary(*(v + h * d for v, d in zip(data, direction, strict=True))) for h in (1e-6, -1e-6))
-    gradients = jax.grad(summary, argnums=(0, 1, 2))(*data)
+    ahead, behind = (summary(tuple(v + h * d for v, d in zip(data, direction, strict=True)))[0] for h in (1e-6, -1e-6))
+    gradients = map(np.asarray, summary(data)[1])
     derivative = sum((gradient * d).sum() for gradient, d in zip(gradients, direction, strict=True))
     assert float(derivative) == pytest.approx(float(ahead - behind) / 2e-6, rel=1e-4)
 
@@ -144,8 +146,8 @@ def test_a_parameter_of_the_loss_has_a_derivative(x64):
     def slope(width):
         return gradfit.descend(X, 10 * y, loss=lambda r: jnp.hypot(r, width)).theta[1]
 
-    derivative = float(jax.grad(slope)(1.0))
-    assert derivative == pytest.approx(float(jax.vmap(slope)(jnp.array([1.001, 0.999])) @ jnp.array([500, -500])), 1e-3)
+    values, derivatives = map(np.asarray, jax.jit(jax.vmap(jax.value_and_grad(slope)))(np.array([1.001, 1, 0.999])))
+    assert derivatives[1] == pytest.approx(values @ [500, 0, -500], 1e-3)
 
 
 def test_all_levels_of_a_category_over_many_rows():

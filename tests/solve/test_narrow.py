@@ -6,7 +6,7 @@ import pytest
 from support import distance, exact_theta, no_compilation, problem
 
 import gradfit
-from gradfit.solve import routes, tiny
+from gradfit.solve import compiling, routes
 
 OPTIONS = [{}, {"l2": 0.3}, {"intercept": False}, {"weights": np.linspace(0, 2, 3000), "l2": 1e-3, "intercept": False}]
 
@@ -43,7 +43,7 @@ def test_a_function_that_fits_in_no_single_kernel_is_compiled_plainly():
     def needs_lapack(values):
         return jax.numpy.linalg.eigvalsh(values.reshape(2, 2))
 
-    compiled = tiny.tiny_jit(needs_lapack, size=4)
+    compiled = compiling.tiny_jit(needs_lapack, size=4)
     np.testing.assert_allclose(compiled(np.array([2.0, 1, 1, 2])), [1, 3], rtol=1e-6)
     with no_compilation():
         compiled(np.ones(4))

@@ -274,21 +274,3 @@ class Loop:
 
 def outcome(state: State, theta: Array, cost: Array) -> Descent:
     return Descent(theta, cost, state.step, Status(state.status), state.error, state.history)
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-def compiled(phase: str, recipe: Recipe, task: Task, *arguments: Any) -> Any:
-    """Call a method of `Loop` under `jit`. An array of learning rates gives one run for each."""
-
-    def call(rate: Array | None, *arguments: Any, **options: Any) -> Any:
-        with jax.default_matmul_precision("highest"):
-            loop = Loop(recipe, task._replace(settings=task.settings._replace(learning_rate=rate)))
-            return getattr(loop, phase)(*arguments, **options)
-
-    rates = task.settings.learning_rate
-    if rates is None or rates.ndim == 0:
-        return call(rates, *arguments)
-    if phase == "advance" and jnp.ndim(task.problem.ones):  # compressed: a step is too small to run alone
-        return jax.vmap(partial(call, together="rates"), axis_name="rates")(rates, *arguments)
-    # In turn, so that the rows' residuals are held once, and a finished run costs nothing.
-    return jax.lax.map(lambda each: call(*each), (rates, *arguments))

@@ -23,7 +23,7 @@ from gradfit.data.compressed import Compressed
 from gradfit.data.compression import as_compressed, by_gram
 from gradfit.data.moments import Moments
 from gradfit.data.rows import Rows
-from gradfit.solve.tiny import tiny_jit
+from gradfit.solve.compiling import tiny_jit
 from gradfit.solve.whitening import Whitening
 
 

@@ -21,6 +21,7 @@ from gradfit.data.rows import Rows
 from gradfit.data.schema import Schema
 from gradfit.data.sources import Source
 from gradfit.limits import MAX_VERIFIED_COLUMNS
+from gradfit.solve.compiling import host_jit
 from gradfit.studies.report import Check, Report
 
 _POINTS = 5
@@ -117,7 +118,7 @@ def _derivatives(cost: Callable[..., Array], points: np.ndarray, scales: np.ndar
     return results
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(host_jit, static_argnums=0)
 def _compiled_derivatives(cost: Callable[..., Array], points: Array, scales: Array, data: Any) -> tuple[Array, ...]:
     """Gradients in the data's dtype; central differences at two step sizes, always in float64; the costs."""
     with jax.default_matmul_precision("highest"):
@@ -134,7 +135,7 @@ def _compiled_derivatives(cost: Callable[..., Array], points: Array, scales: Arr
         return (gradients, jax.lax.map(lambda case: difference(*case), cases, batch_size=32).reshape(shape), costs)
 
 
-@jax.jit
+@host_jit
 def _automatic_hessians(points: Array, *data: Any) -> Array:
     return jax.vmap(lambda theta: jax.hessian(our_cost)(theta, *data))(points)
 

@@ -1,6 +1,7 @@
-"""Compiling a function so small that XLA's own overhead is most of its time. Only speed depends on this file."""
+"""`jax.jit` with hints to XLA, for calls made from the host. Only speed depends on the hints."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import numpy as np
@@ -13,8 +14,13 @@ except ImportError:  # JAX 0.10
     from jax.experimental.scheduling_groups import xla_metadata_call
 
 
+# JAX 0.10 still has XLA's older code generator for CPUs, whose code is as fast and takes half as long to make.
+_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+host_jit = partial(jax.jit, compiler_options=_OPTIONS)
+
+
 def tiny_jit(function: Callable[[Array], Array], size: int) -> Callable[[Array], Array]:
-    """`jax.jit` for a function of one vector of this size, on the CPU.
+    """For a CPU function of one vector of this size, so small that XLA's own overhead is most of its time.
 
     XLA makes no promise to take these hints, so a version that refuses them gets the plain program.
     """
@@ -32,5 +38,5 @@ def tiny_jit(function: Callable[[Array], Array], size: int) -> Callable[[Array],
     try:
         hinted(np.zeros(size))
     except jax.errors.JaxRuntimeError:
-        return jax.jit(function)
+        return host_jit(function)
     return hinted
