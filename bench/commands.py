@@ -40,6 +40,7 @@ def run(arguments):
             ("`predict`, 200 rows", ["predict", model, small], PREDICT),
             ("`predict`, 1,000,000 rows", ["predict", model, medium], PREDICT),
             ("`verify`", ["verify"], None),
+            ("`bench`, 100,000 × 10", ["bench", "--rows", "1e5"], None),
             ("`demo`", ["demo", "--plot", folder / "demo.png"], None),
         ]
         return {"commands": [shown(_time(*job)) for job in jobs]}
