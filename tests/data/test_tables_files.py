@@ -235,11 +235,16 @@ def test_prediction_matches_by_name_and_keeps_every_row(write):
         features(table(header=None))
 
 
-@pytest.mark.parametrize(
-    "column",
-    [[0, 1, 2, 3], [2**k for k in range(20)], [0, 0, 1, 0, 0, 0, 1], [0] * 9],
-    ids=["few", "doubling", "rare", "zeros"],
-)
+BY_CHANCE = {
+    "few rows": [0, 1, 2, 3, 4, 10],
+    "doubling": [2**k for k in range(20)],
+    "mostly zeros": [50, *[0] * 150, 50],
+    "all zeros": [0] * 9,
+    "levels that cancel": [0, 10, -10, 20, -20, 30, -30, 40, 0, 40],
+}
+
+
+@pytest.mark.parametrize("column", BY_CHANCE.values(), ids=BY_CHANCE)
 def test_a_last_row_that_happens_to_equal_the_sums_is_data(write, column):
     path = write(table(rows=[[value, value] for value in column], header=["x", "y"]))
     assert sum(len(batch.y) for batch in Table(path)) == len(column)

@@ -106,3 +106,14 @@ def test_prediction_matches_columns_by_name_and_keeps_every_row():
         model.predict(new.assign(kind="r"))
     with pytest.raises(ValueError, match="has 2 features"):
         model.predict(np.ones((4, 3)))
+
+
+@pytest.mark.parametrize(
+    ("x_unit", "y_unit", "weight"), [(1, 1, 1e-200), (1, 1, 1e160), (1e100, 1e-100, 1), (1e-80, 1e80, 1)]
+)
+def test_robust_standard_errors_follow_the_units(x_unit, y_unit, weight):
+    (X, y), weights = problem(3000), np.linspace(1, 2, 3000)
+    expected = gradfit.fit(X, y, weights=weights).summary(robust=True)
+    found = gradfit.fit(X * x_unit, y * y_unit, weights=weights * weight).summary(robust=True)
+    np.testing.assert_allclose(found.stderr[1:] * x_unit / y_unit, expected.stderr[1:], rtol=1e-9)
+    assert found.f == pytest.approx(expected.f, rel=1e-9)

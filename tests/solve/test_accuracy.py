@@ -127,3 +127,11 @@ def test_an_offset_without_an_intercept_raises_no_false_alarm():
 def test_only_the_ratios_of_weights_matter(size):
     (X, y), weights = problem(), size * np.linspace(1, 2, 200)
     np.testing.assert_allclose(gradfit.fit(X + 1e8, y, weights=weights).theta, exact_theta(X + 1e8, y, weights), 1e-15)
+
+
+@pytest.mark.parametrize("method", ["auto", "qr"])
+@pytest.mark.parametrize(("size", "weight"), [(1e-61, 1e-200), (1e-10, 1e-300), (1e100, 1e200)])
+def test_weights_and_columns_whose_products_leave_the_range(size, weight, method):
+    (X, y), weights = problem(3000), np.linspace(1, 2, 3000)
+    model = gradfit.fit(X * size, y, weights=weights * weight, method=method)
+    assert distance(model.coef * size, lstsq_theta(X, y, weights)[1:]) < 1e-13

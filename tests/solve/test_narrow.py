@@ -47,3 +47,10 @@ def test_a_function_that_fits_in_no_single_kernel_is_compiled_plainly():
     np.testing.assert_allclose(compiled(np.array([2.0, 1, 1, 2])), [1, 3], rtol=1e-6)
     with no_compilation():
         compiled(np.ones(4))
+
+
+def test_it_ignores_the_callers_matmul_precision():
+    X, y = problem(3000, noise=0.01)
+    with jax.default_matmul_precision("BF16_BF16_F32"):
+        model = gradfit.fit(X, y)
+    np.testing.assert_array_equal(model.stderr, gradfit.fit(X, y).stderr)

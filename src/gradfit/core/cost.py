@@ -87,17 +87,17 @@ def as_problem(X: Any, y: Array, weights: Array | None, l2: Array, intercept: bo
 
 
 def check_shapes(X: Any, y: Array, weights: Array | None) -> None:
-    """Refuse any shapes but (m, n), (m, k) and (m, 1), which could broadcast into a wrong answer."""
+    """Refuse anything but a row of each for each observation, since other shapes could broadcast."""
     for name, values in (("X", X), ("y", y)):
-        if values.ndim != 2:
+        if values.ndim not in (1, 2):
             raise ValueError(f"{name} must have one or two dimensions, but its shape is {values.shape}")
-        if values.shape[1] == 0:
+        if values.shape[1:] == (0,):
             raise ValueError(f"{name} has no columns")
     rows = X.shape[0]
     if y.shape[0] != rows:
-        hint = "; X may need transposing" if X.shape[1] == y.shape[0] else ""
+        hint = "; X may need transposing" if X.shape[1:] == y.shape[:1] else ""
         raise ValueError(f"X has {rows:,} rows but y has {y.shape[0]:,}{hint}")
-    if weights is not None and weights.shape != (rows, 1):
+    if weights is not None and weights.shape not in ((rows,), (rows, 1)):
         raise ValueError(f"weights must hold one value for each of the {rows:,} rows, but holds {weights.size:,}")
 
 

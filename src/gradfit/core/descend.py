@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradfit.core import status
-from gradfit.core.cost import Array, Problem, as_floats, as_problem, costs, is_operator, squared
+from gradfit.core.cost import Array, Problem, as_floats, as_problem, check_shapes, costs, is_operator, squared
 from gradfit.core.factor import column_norms, compressed_problem, factor_of_moments, factor_of_rows, hessian_rows
 from gradfit.core.history import History
 from gradfit.core.implicit import with_implicit_derivative, zero_with_derivative
@@ -41,10 +41,11 @@ def descend(X: Array, y: Array, *, weights: Array | None = None, **options: Any)
     if is_operator(X):
         raise ValueError("descend needs a dense X; fit takes other kinds of data")
     X, y, weights = as_floats(X), as_floats(y), None if weights is None else as_floats(weights)
-    if not y.ndim or not len(y):
+    check_shapes(X, y, weights)
+    if not len(y):
         raise ValueError("descend needs at least one row")
     shape = (1 + math.prod(X.shape[1:]), math.prod(y.shape[1:]))
-    recipe = chosen.recipe(len(y), max(math.prod(shape), 1))
+    recipe = chosen.recipe(len(y), math.prod(shape))
     settings = chosen.settings(shape, np.promote_types(X.dtype, y.dtype), chosen.step_limit(len(y)))
     l2 = chosen.l2 if isinstance(chosen.l2, jax.Array) else float(chosen.l2)
     return _descend(recipe, bool(chosen.intercept), (X, y, weights, l2), settings)
@@ -101,16 +102,18 @@ def _compress(problem: Problem) -> tuple[Array, Array, Array]:
     heaviest = 0 if weights is None else weights.argmax()
     # Measured from one of its rows, a constant column is exactly 0, and an offset costs no digits.
     origin = jnp.concatenate([problem.X[heaviest], problem.y[heaviest]])
-    root = 1 if weights is None else weights**0.5
+    root, total = 1, problem.total
+    if weights is not None:  # only their ratios matter, and tiny ones would make the products underflow
+        root, total = (weights / weights.max()) ** 0.5, total / weights.max()
     X, y = root * (problem.X - origin[:features]), root * (problem.y - origin[features:])
-    offset = jnp.concatenate([(root * X).sum(axis=0), (root * y).sum(axis=0)]) / problem.total
-    products = jnp.block([[X.T @ X, X.T @ y], [(X.T @ y).T, y.T @ y]]) / problem.total
+    offset = jnp.concatenate([(root * X).sum(axis=0), (root * y).sum(axis=0)]) / total
+    products = jnp.block([[X.T @ X, X.T @ y], [(X.T @ y).T, y.T @ y]]) / total
     factor, inverse, spread, rounding = factor_of_moments(offset, products, features, X.dtype)
     loss = rounding * ((spread[:features, None] * inverse) ** 2).sum()
     is_sound = (loss < default_tol(X.dtype) / 5) & jnp.isfinite(factor).all()
 
     def by_qr(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        centred = (jnp.concatenate([X, y], axis=1) - root * offset) / problem.total**0.5
+        centred = (jnp.concatenate([X, y], axis=1) - root * offset) / total**0.5
         exact = factor_of_rows(jnp.where(carry[1], 0, centred), features)  # uses the carry, or XLA would hoist it
         return jnp.pad(exact, ((0, features + 1 - len(exact)), (0, 0))), jnp.array(True)
 

@@ -137,7 +137,7 @@ def reciprocal(values: Array) -> Array:
 def plain_norms(matrix: Array) -> Array:
     """Of each column, with no care for overflow."""
     xp = matrix.__array_namespace__()
-    return xp.sqrt(xp.vecdot(matrix.T, matrix.T))
+    return xp.sqrt(xp.vecdot(matrix, matrix, axis=0))
 
 
 def _eps(values: Array) -> float:

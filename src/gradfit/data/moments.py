@@ -34,7 +34,7 @@ class Moments(NamedTuple):
 
 def second_moments(rows: Rows, precision: Any = np.float64) -> Moments:
     """Not finite where the rows aren't, or where their squares overflow."""
-    n, width = rows.features, rows.width
+    rows, n, width = rows.with_weights_in_range(), rows.features, rows.width
     is_contiguous = isinstance(rows.X, np.ndarray) and rows.X.flags.c_contiguous
     is_narrow = width <= (12 if is_contiguous else 24) and n > 1
     with np.errstate(all="ignore"):
@@ -54,6 +54,7 @@ def second_moments(rows: Rows, precision: Any = np.float64) -> Moments:
 
 def column_moments(rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each column: an origin, the mean less that origin, and the variance."""
+    rows = rows.with_weights_in_range()
     origin = find_origin(rows)
     x, y, xx, yy = fold(rows, _sums, origin)
     offset = np.concatenate([x, y]) / rows.weight

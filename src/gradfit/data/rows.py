@@ -1,5 +1,6 @@
 """Arrays from the user, checked. They are never changed, and large ones are neither copied nor moved."""
 
+import math
 import sys
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -76,6 +77,16 @@ class Rows:
         span = slice(start, stop, step)
         weights = None if self.weights is None else _host_rows(self.weights, span)
         return _host_rows(self.X, span), _host_rows(self.y, span), weights
+
+    def with_weights_in_range(self) -> "Rows":
+        """Only their ratios matter to a mean, and very large or small ones could take its sums out of range."""
+        if self.weights is None or not self.weight or 1e-3 < self.weight < 1e15:
+            return self
+        return self.reweighted(-math.frexp(self.weight)[1])
+
+    def reweighted(self, exponent: int) -> "Rows":
+        """With each weight times 2^exponent, which changes none of its digits."""
+        return replace(self, weights=np.ldexp(np.asarray(self.weights, np.float64), exponent))
 
     def copy(self) -> "Rows":
         weights = None if self.weights is None else self.weights.copy()

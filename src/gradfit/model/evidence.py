@@ -115,11 +115,13 @@ class Evidence:
         assert root is not None
         if self.data is None:
             raise ValueError("robust standard errors need a second pass over the rows, and these can't be read again")
-        meat, squares = reduce(add, (fold(rows, _sandwich, self.theta, root) for rows in self._parts() if len(rows)))
-        if not self._has_its_cost(squares / self._weight):
+        unit = np.where(self.quality.mean_square > 0, self.quality.mean_square, 1) ** 0.5  # keeps squares in range
+        arguments = (self.theta, root, unit, self._weight)
+        meat, mean_square = reduce(add, (fold(rows, _sandwich, *arguments) for rows in self._parts() if len(rows)))
+        if not self._has_its_cost(mean_square * unit**2):
             raise ValueError(f"robust standard errors need the rows, but {_CHANGED}")
         values, vectors = np.linalg.eigh(meat)
-        return root @ (vectors * values.clip(min=0)[:, None] ** 0.5) / self._weight
+        return root @ (vectors * values.clip(min=0)[:, None] ** 0.5) * unit[:, None, None]
 
     @property
     def _weight(self) -> float:
@@ -141,7 +143,7 @@ class Evidence:
     def _has_its_cost(self, mean_square: np.ndarray) -> bool:
         if np.isnan(self.cost):  # another loss: nothing to check against
             return True
-        cost = (mean_square.sum() + self.l2 * (self.theta[1:] ** 2).sum()) / 2
+        cost = (mean_square.sum() + (self.l2 * self.theta[1:] * self.theta[1:]).sum()) / 2
         slack = 0.0
         if self.whitening is not None:
             geometry = self.whitening.geometry
@@ -166,9 +168,11 @@ def _polished(root: np.ndarray, rows: Rows) -> np.ndarray:
     return root @ np.linalg.inv(np.linalg.cholesky(whitened.T @ (shares * whitened)).T)
 
 
-def _sandwich(X: Array, y: Array, weights: Array | None, theta: Array, root: Array) -> tuple[Array, Array]:
+def _sandwich(
+    X: Array, y: Array, weights: Array | None, theta: Array, root: Array, unit: Array, total: float
+) -> tuple[Array, Array]:
     X = shifted(X, None)
-    residual, whitened = X @ theta[1:] + theta[:1] - y, X @ root[1:] + root[:1]
-    weighted = residual if weights is None else weights * residual
+    residual, whitened = (X @ theta[1:] + theta[:1] - y) / unit, X @ root[1:] + root[:1]
+    weighted = residual * ((1 if weights is None else shifted(weights, None)) / total)
     scores = weighted.T[:, :, None] * whitened
     return scores.mT @ scores, (weighted * residual).sum(axis=0)

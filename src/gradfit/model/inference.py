@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gradfit.core.factor import column_norms
 from gradfit.model.summary import Summary
 
 if TYPE_CHECKING:
@@ -51,6 +52,6 @@ def t_quantile(level: float, freedom: float) -> float:
 
 def _wald(theta: np.ndarray, root: np.ndarray, slopes: int) -> float:
     """The slopes' squared distance from zero under the covariance `root @ root.T`."""
-    norms = np.linalg.norm(root[1:], axis=1).clip(min=np.finfo(float).tiny)
+    norms = column_norms(root[1:].T).clip(min=np.finfo(float).tiny)
     distance, _, rank, _ = np.linalg.lstsq(root[1:] / norms[:, None], theta[1:] / norms)
     return float(distance @ distance) if rank >= slopes else np.nan

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradfit.core.checks import check_number
+from gradfit.core.factor import column_norms
 from gradfit.core.history import History
 from gradfit.data.rows import as_numbers
 from gradfit.data.schema import Omissions, Schema
@@ -86,7 +87,7 @@ class Model:
         stderr, robust_root = self._stderr(), None
         if robust and self.evidence.uncertainty.caveat is None:
             robust_root = self.evidence.robust_root() * (self.rows / self._freedom) ** 0.5
-            stderr = np.where(np.isnan(stderr), np.nan, np.linalg.norm(robust_root, axis=2).T)
+            stderr = np.where(np.isnan(stderr), np.nan, column_norms(robust_root.T))
         return summarize(self, stderr, robust_root, level)
 
     def predict(self, X: Any, interval: float | None = None) -> Any:

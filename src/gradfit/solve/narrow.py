@@ -45,7 +45,7 @@ def solve_narrow(rows: Rows, moments: Moments, options: Options) -> Narrow | Non
 
     # One array each way, since handing one to XLA or back costs as much as the arithmetic.
     scalars = (options.intercept, rows.used, rows.precision, options.tolerance(np.float64), options.step_limit())
-    result = np.array(_program(n)(np.concatenate([scalars, centre, offset, products], axis=None, dtype=np.float64)))
+    result = np.array(_program(n)(np.concatenate([np.array(scalars, float), centre, offset, products], axis=None)))
     is_sound, cost, steps, code, error, amplification, gram_rounding = result[:7].tolist()
     if not is_sound:
         return None
@@ -57,20 +57,15 @@ def solve_narrow(rows: Rows, moments: Moments, options: Options) -> Narrow | Non
     else:  # statistics need the factor of the rows alone
         compressed = by_gram(rows, moments._replace(products=moments.products.copy()), rounding.CORRECTABLE_LOSS)
     geometry, undetermined = _geometry(centre, spread, factor, inverse), np.zeros(n + 1, bool)
+    slopes, residual = factor[:n, n:], factor[n, n:]
     whitening = Whitening(
-        geometry,
-        factor[:n, n:],
-        factor[n, n:],
-        undetermined,
-        amplification,
-        gram_rounding,
-        rows.used,
-        options.intercept,
+        geometry, slopes, residual, undetermined, amplification, gram_rounding, rows.used, options.intercept
     )
     end = Descent(theta, cost, steps, Status(int(code)), error, None)
     return None if compressed is None else Narrow(compressed, whitening, end)
 
 
+@jax.default_matmul_precision("highest")
 def _factor_and_descend(n: int, given: Array) -> Array:
     (intercept, rows, resolution, tol, max_steps), table = given[:5], given[5:].reshape(-1, n + 1)
     centre, offset, products = table[0], table[1], table[2:]

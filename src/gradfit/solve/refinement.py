@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -69,6 +68,7 @@ def refine(theta: np.ndarray, data: Rows | Stream, weight: float, whitening: Whi
 
 def mean_squares(theta: np.ndarray, rows: Rows) -> np.ndarray:
     """The weighted mean of each target's squared residuals."""
+    rows = rows.with_weights_in_range()
     if is_sparse(rows.X):
         return _squares(residuals(theta, rows.X, rows.y), rows.weights) / rows.weight
     return _gradient(Doubled.of(theta), [rows], rows.weight, 0.0, find_origin(rows), np.ones(theta.shape[1]))[1]
@@ -76,6 +76,7 @@ def mean_squares(theta: np.ndarray, rows: Rows) -> np.ndarray:
 
 def exact_mean_squares(theta: np.ndarray, rows: Rows) -> Doubled:
     """For a few rows."""
+    rows = rows.with_weights_in_range()
     X, y, weights = rows.block(0, len(rows))
     residual = sliced_design(X, weights).dot(Doubled.of(theta)) - _counted(y, weights)
     return _squares(residual, None if weights is None else shifted(weights, None)) * np.array(1 / rows.weight)
@@ -99,7 +100,7 @@ def _gradient(
     theta = Doubled(theta.high / unit, theta.low / unit)
     if not 1e-50 < weight < 1e50:  # such weights could take the sums out of range
         weight, exponent = math.frexp(weight)
-        parts = (replace(rows, weights=np.ldexp(np.asarray(rows.weights), -exponent)) for rows in parts)
+        parts = (rows.reweighted(-exponent) for rows in parts)
     if origin is None:
         sums, squares = _total(parts, CACHE_VALUES // 2, _doubled_sums, theta, unit)
     else:

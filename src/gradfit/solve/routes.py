@@ -57,7 +57,7 @@ def routes(data: Data, options: Options, dtype: Any, progress: bool | None) -> I
     can_factor = min(len(data), data.features) * data.features <= MAX_FALLBACK_COLUMNS**2
     can_factor &= not options.l2 or data.features <= MAX_FALLBACK_COLUMNS
     if most_steps := _matrix_free_steps(data, options, can_factor):
-        yield from _matrix_free(data, options, dtype, most_steps, can_factor)
+        yield from _matrix_free(data.with_weights_in_range(), options, dtype, most_steps, can_factor)
         if not can_factor:
             return
     if options.is_refined:
@@ -66,7 +66,8 @@ def routes(data: Data, options: Options, dtype: Any, progress: bool | None) -> I
     route = _factored(_compressed(data, options, dtype), options, dtype)
     if options.needs_rows:
         pads = isinstance(data.X, np.ndarray) and data.values <= _PADDED_VALUES and not options.is_batched
-        problem, host = _on_rows(padded(data) if pads else data, options, dtype, in_place=is_sparse(data.X))
+        rows = data.with_weights_in_range()
+        problem, host = _on_rows(padded(rows) if pads else rows, options, dtype, in_place=is_sparse(data.X))
         route = route._replace(problem=problem, host=host)
     yield route
 

@@ -8,7 +8,8 @@ import numpy as np
 from gradfit.data.tables.cells import Chunk, Parts, Words
 
 _LABELLED = rb'(?im)^[ ",;|\t]*((?:grand )?totals?|sum):?[ "]*[,;|\t].*\d'
-_LEAST_ROWS = 6  # with fewer, a row may equal the sum of the others by chance
+_HEAD_ROWS = 100  # which stand for all in the tests against chance
+_LEAST_TERMS = 6
 _ROUNDING = 1e-3  # cells are saved as they are shown
 
 
@@ -20,21 +21,28 @@ def refuse_labelled_totals(name: str, last_block: bytes) -> None:
 
 def refusing_sums(chunks: Iterator[tuple[Chunk, Parts]]) -> Iterator[tuple[Chunk, Parts]]:
     """Pass a file's chunks on, and raise at the end if most of the last row's numbers are their columns' sums."""
-    rows, sums = 0, np.zeros(())
+    sums = np.zeros(())
+    head: list[np.ndarray] = []
     tail: list[np.ndarray] = []
     for chunk, parts in chunks:
         columns = [cells for _, cells in parts if isinstance(cells, np.ndarray)]
         with np.errstate(all="ignore"):
             sums = sums + [np.nansum(cells) if np.isnan(total := cells.sum()) else total for cells in columns]
-        rows, tail = rows + chunk.rows, [*tail, *np.transpose([cells[-2:] for cells in columns])][-2:]
+        head += list(np.transpose([cells[: _HEAD_ROWS - len(head)] for cells in columns]))
+        tail = [*tail, *np.transpose([cells[-2:] for cells in columns])][-2:]
         yield chunk, parts
-    if rows < _LEAST_ROWS or not tail:
+    if len(tail) < 2:
         return
-    if np.isnan(tail[-1]).any() or any(isinstance(cells, Words) and not cells.codes[-1] for _, cells in parts):
+    (previous, last), above = tail, np.nan_to_num(head[:-1])
+    if np.isnan(last).any() or any(isinstance(cells, Words) and not cells.codes[-1] for _, cells in parts):
         return  # an incomplete row isn't fitted anyway
-    previous, last = tail
     with np.errstate(all="ignore"):
-        is_sum = np.isclose(sums - last, last, _ROUNDING, 0) & (abs(last) > 1)
-        is_sum &= ~np.isclose(2 * previous, last, 0.01, 0)  # in a column that doubles, every row is near the sum
+        is_sum = np.isclose(sums - last, last, _ROUNDING, 0)
+        # A last value may equal the sum by chance where the others are few, where they cancel, or where each doubles.
+        is_sum &= np.count_nonzero(above, axis=0) >= _LEAST_TERMS
+        is_sum &= (abs(last) > abs(above).max(axis=0)) & ~np.isclose(2 * previous, last, 0.01, 0)
     if is_sum.sum() >= max(2, len(last) / 2):
-        raise ValueError(f"{chunk.place(chunk.rows - 1)} holds the sums of the rows above; delete this row of totals")
+        raise ValueError(
+            f"{chunk.place(chunk.rows - 1)} holds the sums of the rows above; "
+            "delete it if it is a row of totals, or move it up if it is data"
+        )
