@@ -68,3 +68,9 @@ def test_a_gradient_of_the_users_own_cost(dtype):
     assert not gradfit.verify(X, y, lambda *arguments: gradient(*arguments, shrink=0.99), cost=cost).ok
     with pytest.raises(ValueError, match="JAX function"):
         gradfit.verify(X, y, gradient, cost=lambda theta, X, y: np.sum(np.exp(theta)))
+
+
+def test_many_equal_rows_raise_no_false_alarm():
+    assert gradfit.verify(np.arange(200_000) % 2 / 3, np.full(200_000, 0.1), l2=0.1).ok
+    X, y = problem(20_000, 2)
+    assert gradfit.verify(np.float32(X + 1e6), np.float32(y + 1e4)).ok

@@ -11,12 +11,13 @@ import numpy as np
 
 from gradfit.core import by_hand
 from gradfit.core.checks import checked_dtype
-from gradfit.core.cost import Array
+from gradfit.core.cost import Array, Problem
 from gradfit.core.cost import cost as our_cost
+from gradfit.core.cost import costs as our_costs
 from gradfit.core.factor import column_norms
 from gradfit.core.options import Options
 from gradfit.core.rounding import EPS
-from gradfit.data.blocks import fold
+from gradfit.data.blocks import fold, shifted
 from gradfit.data.rows import Rows
 from gradfit.data.schema import Schema
 from gradfit.data.sources import Source
@@ -67,22 +68,38 @@ def verify(
             names, scales = [f"theta[{j}]" for j in range(points.shape[1])], np.ones(points.shape[1])
 
         arguments = jax.device_put(data if cost else (*data, weights, dtype(l2)))
-        automatic, differences, costs = _derivatives(cost or our_cost, points, scales, arguments)
-        rounding = (8 + math.sqrt(len(rows)) / 2) * np.finfo(dtype).eps  # of a sum over the rows
+        costs, automatic = _traced(_automatic_gradients, cost or our_cost, points, arguments)
+        if not np.isfinite(costs).all():
+            raise ValueError("the cost is not finite at some of the points; pass others with points=")
+        rounding, their_rounding = _sum_rounding(len(rows), dtype)
         if cost is None:
             hessians = np.asarray(_automatic_hessians(points, *arguments))
             sizes, checks = _by_hand(rows, l2, points, (automatic, hessians), rounding)
+            differences, slack = np.stack([_our_differences(rows, l2, theta, scales) for theta in points], axis=1)
         else:  # the terms of an unknown cost are out of sight, so judge their size by its own
             sizes = np.broadcast_to(abs(automatic).max(axis=0) + abs(costs).max() / scales, automatic.shape)
             checks = []
-    coarse, fine = differences[0], differences[-1]
-    slack = 4 * abs(coarse - fine) + 1e3 * EPS * abs(costs)[:, None] / (_STEP * scales)
-    slack += (rounding + (1e-5 if cost else 1e-9)) * sizes  # a kink within the step makes differences inexact
-    checks.append(Check("Finite differences against autodiff", fine, automatic, slack))
+            coarse, differences = (_traced(_differences, cost, points, arguments, _STEP * scales / n) for n in (1, 2))
+            slack = 4 * abs(coarse - differences) + 1e3 * EPS * abs(costs)[:, None] / (_STEP * scales)
+        slack += (rounding + (1e-5 if cost else 1e-9)) * sizes  # a kink within the step makes differences inexact
+        checks.append(Check("Finite differences against autodiff", differences, automatic, slack))
+        if gradient is not None:  # against float64, so that only its own rounding counts against it
+            precise = jax.tree.map(lambda values: values.astype(np.float64), (points, arguments))
+            automatic = _traced(_automatic_gradients, cost or our_cost, *precise)[1]
     if gradient is not None:
         theirs = np.stack([_call(gradient, theta, data) for theta in points])
-        checks.append(Check("Your gradient against autodiff", theirs, automatic, rounding * sizes))
+        checks.append(Check("Your gradient against autodiff", theirs, automatic, their_rounding * sizes))
     return Report(names, points, checks)
+
+
+def _sum_rounding(rows: int, dtype: Any) -> tuple[float, float]:
+    """The relative rounding of a sum over the rows: at worst, and as allowed to the user's gradient.
+
+    The errors of nearly equal terms add up and don't cancel. But a slip of one part in m should show while it can.
+    """
+    eps = float(np.finfo(dtype).eps)
+    usual, worst = (8 + math.sqrt(rows) / 2) * eps, (8 + rows / 4) * eps
+    return max(worst, usual), max(min(worst, 0.1 / rows), usual)
 
 
 def _check(rows: Rows, has_own_cost: bool, l2: float) -> None:
@@ -106,33 +123,47 @@ def _parameter_scales(rows: Rows) -> np.ndarray:
     return norms[0] / norms[1:]
 
 
-def _derivatives(cost: Callable[..., Array], points: np.ndarray, scales: np.ndarray, data: Any) -> list[np.ndarray]:
+def _traced(function: Callable[..., Any], cost: Callable[..., Array], points: Array, data: Any, *rest: Any) -> Any:
+    """Call a compiled function of the cost, and explain what goes wrong in the user's own."""
     try:
-        results = [np.asarray(part) for part in _compiled_derivatives(cost, points, scales, data)]
+        with jax.default_matmul_precision("highest"):
+            return jax.device_get(function(cost, points, data, *rest))
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError):
         raise ValueError("cost must be a JAX function that can be traced: use jax.numpy in place of numpy") from None
     except Exception as error:
         raise _failure("cost", error, points[0], data[0]) from error
-    if not np.isfinite(results[2]).all():
-        raise ValueError("the cost is not finite at some of the points; pass others with points=")
-    return results
 
 
 @partial(host_jit, static_argnums=0)
-def _compiled_derivatives(cost: Callable[..., Array], points: Array, scales: Array, data: Any) -> tuple[Array, ...]:
-    """Gradients in the data's dtype; central differences at two step sizes, always in float64; the costs."""
-    with jax.default_matmul_precision("highest"):
-        costs, gradients = jax.vmap(jax.value_and_grad(lambda theta: cost(theta, *data)))(points)
-        precise = jax.tree.map(lambda values: values.astype(jnp.float64), data)
+def _automatic_gradients(cost: Callable[..., Array], points: Array, data: Any) -> tuple[Array, Array]:
+    return jax.vmap(jax.value_and_grad(lambda theta: cost(theta, *data)))(points)
 
-        def difference(step: Array, theta: Array, index: Array) -> Array:
-            move = jnp.zeros(len(theta)).at[index].set(step * scales[index])
-            return (cost(theta + move, *precise) - cost(theta - move, *precise)) / (2 * move[index])
 
-        shape = (1 if cost is our_cost else 2, *points.shape)  # on a quadratic any step is exact
-        halved, point, index = jnp.indices(shape).reshape(3, -1)
-        cases = (_STEP / (1 + halved), points[point], index)
-        return (gradients, jax.lax.map(lambda case: difference(*case), cases, batch_size=32).reshape(shape), costs)
+@partial(host_jit, static_argnums=0)
+def _differences(cost: Callable[..., Array], points: Array, data: Any, steps: Array) -> Array:
+    """Central ones, always in float64."""
+    precise = jax.tree.map(lambda values: values.astype(jnp.float64), data)
+
+    def difference(case: Array) -> Array:
+        theta, index = points[case[0]], case[1]
+        move = jnp.zeros(len(theta)).at[index].set(steps[index])
+        return (cost(theta + move, *precise) - cost(theta - move, *precise)) / (2 * steps[index])
+
+    return jax.lax.map(difference, jnp.indices(points.shape).reshape(2, -1).T, batch_size=32).reshape(points.shape)
+
+
+def _our_differences(rows: Rows, l2: float, theta: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Central differences and their rounding. On a quadratic any step is exact, so it may be long.
+
+    gradfit's cost takes all the moved points at once, as targets, and on BLAS is several times faster.
+    """
+    moved = theta[:, None] + np.hstack([np.diag(steps), -np.diag(steps)])
+
+    def share(X: Array, y: Array, weights: Array | None) -> tuple[Array]:
+        return (our_costs(moved, Problem(shifted(X, None), y, 1.0, weights, rows.weight, l2 * len(X) / len(rows))),)
+
+    ahead, behind = np.split(fold(rows, share, least_rows=rows.features)[0], 2)
+    return np.stack([ahead - behind, (1e3 + len(rows)) * EPS * (ahead + behind)]) / (2 * steps)
 
 
 @host_jit
