@@ -121,7 +121,8 @@ def _refinable(rows: Rows, options: Options, dtype: Any) -> Iterator[Route | Nar
 
 
 def _is_narrow(rows: Rows, options: Options, dtype: Any) -> bool:
-    is_usual = dtype is np.float64 and options.theta0 is None and not options.history
+    """Not for a table: reading one outweighs the gain, and a command would wait for the longer trace."""
+    is_usual = dtype is np.float64 and options.theta0 is None and not options.history and rows.schema is None
     return is_usual and rows.features <= _NARROW_COLUMNS and rows.y.shape[1] == 1 and rows.on_host
 
 
