@@ -1,4 +1,4 @@
-"""What research scripts do: many steps, many fits, many rates, mini-batches."""
+"""What research scripts do: many steps, many fits, many rates."""
 
 from functools import partial
 
@@ -13,10 +13,15 @@ from bench.timing import error, race
 
 
 def run(arguments):
-    rows = []
     bootstraps = (partial(_bootstrap, "as weights", _by_weights), partial(_bootstrap, "as copied rows", _by_copies))
     generators = (partial(_synthetic, 2_000_000, 10), partial(_synthetic, 1_000, 20_000))
-    for job in (partial(_textbook, True), partial(_textbook, False), *bootstraps, _sweep, _mini_batches, *generators):
+    return {"research": table(partial(_textbook, True), partial(_textbook, False), *bootstraps, _sweep, *generators)}
+
+
+def table(*jobs):
+    """Each job gives its label, our call, the peer's name and call, and a check of the two answers."""
+    rows = []
+    for job in jobs:
         with jax.enable_x64(True):
             label, ours, peer, theirs, check = job()
             timed = race({"ours": ours, "theirs": theirs})
@@ -24,10 +29,10 @@ def run(arguments):
         row |= {"its time": seconds(timed["theirs"].seconds)}
         row["speed-up"] = ratio(timed["theirs"].seconds / timed["ours"].seconds)
         rows.append(shown(row | {"answers": check(timed["ours"].result, timed["theirs"].result)}))
-    return {"research": rows}
+    return rows
 
 
-def _same(ours, theirs):
+def same(ours, theirs):
     difference = max(map(error, np.atleast_2d(ours), np.atleast_2d(theirs)))
     assert difference < 1e-9, difference
     return f"agree to {difference:.0e}"
@@ -41,7 +46,7 @@ def _textbook(compress):
         lambda: gradfit.fit(X, y, method="gd", learning_rate=0.01, tol=0, max_steps=1000, compress=compress).theta,
         "jitted loop over the rows",
         lambda: np.asarray(peers.textbook_loop(*on_device, 0.01, 1000)),
-        _same,
+        same,
     )
 
 
@@ -68,7 +73,7 @@ def _bootstrap(label, resampled_fit):
         lambda: np.asarray(fits(*on_device)),
         "scikit-learn loop",
         lambda: np.array([peers.scikit_learn(X[rows], y[rows]) for rows in draws]),
-        _same,
+        same,
     )
 
 
@@ -88,24 +93,5 @@ def _sweep():
         lambda: np.array([model.theta for model in gradfit.sweep(X, y, rates, tol=0, max_steps=1000)]),
         "`vmap` over that loop",
         lambda: np.asarray(loops(X, y, rates, 1000)),
-        _same,
-    )
-
-
-def _mini_batches():
-    """gradfit is asked for the error that one epoch of SGDRegressor reaches, the peer's quickest setting."""
-    X, y = workloads.dense(1_000_000, 20)
-    exact = workloads.exact_theta(X, y)
-    reached = error(peers.sgd(X, y, epochs=1), exact)
-
-    def check(ours, theirs):
-        assert error(ours, exact) <= error(theirs, exact)
-        return f"errors {error(ours, exact):.0e} and {error(theirs, exact):.0e}"
-
-    return (
-        "mini-batch descent on 1,000,000 × 20",
-        lambda: gradfit.fit(X, y, method="sgd", tol=reached).theta,
-        "`SGDRegressor`, one epoch",
-        lambda: peers.sgd(X, y, epochs=1),
-        check,
+        same,
     )

@@ -15,6 +15,7 @@ LAYERS = [
     {"solve"},
     {"pure"},
     {"model"},
+    {"resuming"},
     {"job"},
     {"messages"},
     {"fitting"},

@@ -13,9 +13,11 @@ import pytest
 
 import gradfit
 from gradfit.cli import fit as fit_command
+from gradfit.core.batches import CountName
 from gradfit.core.losses import LossName
 from gradfit.core.methods import METHODS, DescentName
 from gradfit.core.preconditioner import PreconditionName
+from gradfit.core.sampling import SamplingName
 from gradfit.core.task import StopName
 from gradfit.model.summary import RobustKind
 from gradfit.options import DEFAULTS, DIRECT, Missing, Precision
@@ -121,13 +123,14 @@ def keywords(function):
     ("function", "lacks"),
     [
         (gradfit.fit, set()),
-        (gradfit.descend, {"progress", "target", "features", "missing", "device", "dtype", "distributed"}),
-        (Regressor, {"weights", "target", "features", "missing", "distributed"}),
+        (gradfit.descend, {"resume", "progress", "target", "features", "missing", "device", "dtype", "distributed"}),
+        (Regressor, {"weights", "validation", "resume", "target", "features", "missing", "distributed"}),
     ],
     ids=["fit", "descend", "Regressor"],
 )
 def test_the_options_and_their_defaults_are_the_same_everywhere(function, lacks):
-    assert keywords(function) == {name: default for name, default in DEFAULTS.items() if name not in lacks}
+    own = {"derivative": "implicit"} if function is gradfit.descend else {}
+    assert keywords(function) == own | {name: default for name, default in DEFAULTS.items() if name not in lacks}
 
 
 def test_the_studies_and_the_estimator_give_the_options_the_same_types():
@@ -141,9 +144,10 @@ def test_the_command_has_each_option_with_its_choices_and_its_default():
     parser = argparse.ArgumentParser()
     fit_command.add_arguments(parser)
     flags = {action.dest: action for action in parser._actions if action.dest in DEFAULTS}
-    assert flags.keys() == DEFAULTS.keys() - {"history"}  # --plot sets that
+    assert flags.keys() == DEFAULTS.keys() - {"history", "resume"}  # --plot sets one; no file can resume
     assert all(flag.default in (None, DEFAULTS[name]) for name, flag in flags.items())
     literals = {"loss": LossName, "precondition": PreconditionName, "stop": StopName, "missing": Missing}
+    literals |= {"count": CountName, "sampling": SamplingName}
     literals["dtype"] = get_args(Precision)[0]
     choices = {name: tuple(flag.choices) for name, flag in flags.items() if flag.choices}
     assert choices == {name: get_args(literal) for name, literal in literals.items()}

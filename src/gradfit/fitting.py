@@ -5,21 +5,25 @@ import warnings
 from numpy.typing import ArrayLike
 
 from gradfit import messages
+from gradfit.core.batches import CountName
 from gradfit.core.checks import lists_its_options
 from gradfit.core.losses import LossFunction, LossName
 from gradfit.core.preconditioner import PreconditionName
+from gradfit.core.sampling import SamplingName
 from gradfit.core.seeds import Seed
 from gradfit.core.task import StopName
-from gradfit.data.sources import DataLike
+from gradfit.data.sources import DataLike, ValidationLike
+from gradfit.data.streams import Stream
 from gradfit.errors import ConvergenceWarning, RankWarning
-from gradfit.job import opened
+from gradfit.job import Job, opened
 from gradfit.model import Model
 from gradfit.options import Columns, Device, MethodName, Missing, Precision, Theta0
 from gradfit.protocols import Optimizer, Schedule
-from gradfit.solve.plan import plans
-from gradfit.solve.prepare import prepare, shape_of
+from gradfit.solve.arriving import run_as_rows_arrive
+from gradfit.solve.driver import Run
+from gradfit.solve.prepare import Prepared
 from gradfit.solve.refinement import refine
-from gradfit.solve.running import run
+from gradfit.solve.running import finalised, run
 
 
 @lists_its_options
@@ -36,9 +40,14 @@ def fit(
     momentum: float | None = None,
     precondition: PreconditionName | None = None,
     batch_size: int | None = None,
+    count: CountName = "epochs",
+    sampling: SamplingName = "shuffle",
+    average: bool | int = False,
     compress: bool = True,
     theta0: Theta0 | None = None,
     seed: Seed = 0,
+    resume: Model | None = None,
+    validation: ValidationLike | None = None,
     stop: StopName = "error",
     tol: float | None = None,
     max_steps: int | None = None,
@@ -66,11 +75,17 @@ def fit(
         learning_rate: α in θ ← θ − α∇J, or an optax schedule. Left out, it comes from the curvature.
         momentum: for "momentum" and "nesterov". Left out, it comes from the curvature.
         precondition: the change of variables that the method sees. With a rate of yours, the default is "none".
-        batch_size: the rows in each mini-batch. A step is then an epoch.
+        batch_size: the rows in each mini-batch.
+        count: whether a step, for `max_steps` and the history, is one of the "epochs" or one of the "batches".
+        sampling: whether each epoch is a new "shuffle", is drawn with "replace"ment, or keeps the rows "ordered".
+        average: True to return the mean of the iterates after each update, or the first update to count in it.
         compress: whether steps may run on a few rows that have the same cost. If not, each reads all the rows.
         theta0: the start, as an array or "random".
         seed: for a random start, and for shuffling batches.
-        stop: what `tol` bounds: the relative "error" in θ, or the "cost_change" in one step.
+        resume: a model whose run to go on with, for `max_steps` more. Options that are left out are that run's.
+        validation: other rows, as (X, y) or as anything that holds its own targets. The history gets their cost.
+        stop: what `tol` bounds: the relative "error" in θ, or the "cost_change" in one step. With "validation", the
+            run stops once that cost no longer falls, and returns its best point.
         tol: 1e-10, or 1e-4 in float32. With 0, exactly `max_steps` steps are taken.
         max_steps: the most steps to take.
         history: whether to keep the path, or how many of its points.
@@ -85,25 +100,30 @@ def fit(
     array([1., 2.])
     """
     with opened(X, y, locals()) as job:
-        options, solved = job.options, None
-        for plan in plans(shape_of(job.data, options), options):
-            prepared = prepare(job.data, plan, options)
-            if prepared is None:
-                continue
-            result = run(prepared, options)
-            if plan.refines:
-                result = refine(result, prepared, job.rows, options)
-            solved = prepared  # a later plan may turn out not to suit
-            if job.is_final(result):
-                break
-        if solved is None:
-            raise messages.too_collinear(job.data.features)
-        if result.status.name == "diverged":
-            raise messages.divergence(result, solved, options)
-        model = job.model(result, solved)
+        options, (solved, ended) = job.options, _solve(job)
+        if ended.result.status.name == "diverged":
+            raise messages.divergence(ended.result, solved, options)
+        model = job.model(ended, solved)
 
     if message := messages.undetermined_columns(model, solved, options):
         warnings.warn(message, RankWarning, stacklevel=3)
     if model.status == "stalled" or (model.status == "max_steps" and options.tol != 0):
         warnings.warn(messages.shortfall(model, job), ConvergenceWarning, stacklevel=3)
     return model
+
+
+def _solve(job: Job) -> tuple[Prepared, Run]:
+    options, found = job.options, None
+    if isinstance(job.data, Stream):
+        prepared, ended = run_as_rows_arrive(job.data, options, job.validation)
+        return prepared, finalised(ended, prepared, options)
+    for plan, prepared in job.prepared():
+        ended = run(prepared, options)
+        if plan.refines:
+            ended = Run(refine(ended.result, prepared, job.rows, options))
+        found = prepared, ended
+        if job.is_final(ended.result):
+            break
+    if found is None:
+        raise messages.too_collinear(job.data.features)
+    return found

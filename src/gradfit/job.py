@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
+from gradfit.core.checkpoint import Checkpoint
+from gradfit.core.history import joined
 from gradfit.core.jax_settings import own_settings
 from gradfit.core.preconditioner import Precondition
 from gradfit.core.result import Result
@@ -19,24 +21,41 @@ from gradfit.data.streams import Stream
 from gradfit.errors import EmptyTableError
 from gradfit.model import Model
 from gradfit.model.evidence import Evidence
-from gradfit.options import Options
-from gradfit.solve.plan import is_refined
-from gradfit.solve.prepare import Prepared, is_singular
+from gradfit.options import Options, chosen
+from gradfit.resuming import continued
+from gradfit.solve.driver import Run
+from gradfit.solve.plan import Plan, is_refined, plans
+from gradfit.solve.prepare import Prepared, is_singular, outline, prepare, shape_of
+from gradfit.solve.validation import Validation, with_validation
 
 
 @dataclass(frozen=True)
 class Job:
     options: Options
-    data: Rows | Compressed  # a stream has been compressed by now
+    data: Rows | Compressed | Stream  # a stream has been compressed by now, unless batches run as it arrives
     rows: Rows | Stream | None  # None unless they can be read again
+    arguments: Mapping[str, Any]
+    validation: Validation = None
 
     def is_final(self, result: Result) -> bool:
         """Whether no dearer plan should be tried. Only the default tries several."""
         has_no_steps_left = result.status.name == "max_steps" and self.options.max_steps is not None
         return not is_refined(self.options) or result.status.name == "converged" or has_no_steps_left
 
-    def model(self, result: Result, prepared: Prepared) -> Model:
-        options, data = self.options, self.data
+    def prepared(self) -> Iterator[tuple[Plan, Prepared]]:
+        """Each plan that suits the data, the cheapest first."""
+        assert not isinstance(self.data, Stream)
+        for plan in plans(shape_of(self.data, self.options), self.options):
+            if (prepared := prepare(self.data, plan, self.options)) is not None:
+                yield plan, with_validation(prepared, self.validation, self.data.schema, self.options)
+
+    def model(self, run: Run, prepared: Prepared) -> Model:
+        options, result, data = (
+            self.options,
+            run.result,
+            prepared.compressed if isinstance(self.data, Stream) else self.data,
+        )
+        assert isinstance(data, Rows | Compressed)
         evidence = Evidence(
             theta=np.array(result.theta, np.float64),
             has_intercept=bool(options.intercept),
@@ -48,6 +67,20 @@ class Job:
             precondition=self._precondition(prepared),
         )
         result = result.squeezed()
+        history = result.history
+        if history is not None and options.resume and (earlier := options.resume.history) is not None:
+            history = (
+                joined(earlier, history) if (earlier.validation is None) == (history.validation is None) else history
+            )
+        checkpoint = Checkpoint(
+            arguments={name: value for name, value in chosen(self.arguments).items() if name != "resume"},
+            theta=evidence.theta,
+            steps=int(result.steps),
+            history=history,
+            outline=outline(prepared),
+            state=None if run.state is None or is_refined(options) else run.state._replace(history=None),
+            place=run.place,
+        )
         return Model(
             theta=np.array(result.theta, options.float_type),
             cost=float(result.cost),
@@ -57,13 +90,16 @@ class Job:
             error=float(result.error),
             rows=data.used if isinstance(data, Rows) else data.rows,
             has_intercept=bool(options.intercept),
-            history=result.history,
+            history=history,
             omissions=data.omissions,
             schema=data.schema,
             evidence=evidence,
             learning_rate=None if result.learning_rate is None else float(result.learning_rate),
             momentum=None if result.momentum is None else float(result.momentum),
             is_compressed=prepared.compressed is not None and not options.needs_rows,
+            batch_size=prepared.pool and options.rows_per_batch(len(prepared.pool.y)),
+            best_step=None if result.best_step is None else int(result.best_step),
+            checkpoint=checkpoint,
         )
 
     def _caveat(self, result: Result) -> str | None:
@@ -84,28 +120,34 @@ class Job:
         options, has_factor = self.options, prepared.compressed is not None
         if options.is_direct:
             return "normal" if prepared.preconditioner.rounding else "qr"
+        name = options.chosen_method(has_factor)
+        if options.corrects_batches:
+            name = "svrg" if name in ("gd", "sgd", "svrg") else f"{name} svrg"
+        if options.average:
+            name = f"averaged {name}"
         if options.method != "auto":
-            return options.chosen_method(has_factor)
+            return name
         prefix = {"whiten": "whitened ", "scale": "scaled ", "none": ""}[options.chosen_precondition(has_factor)]
-        return prefix + options.chosen_method(has_factor)
+        return prefix + name
 
 
 @contextmanager
 def opened(X: Any, y: Any, arguments: Mapping[str, Any]) -> Iterator[Job]:
     """Inside, this thread has gradfit's JAX settings, with the data's device as the default."""
     with own_settings():
-        job = _job_across_hosts(X, y, arguments) if arguments.get("distributed") else _job(X, y, arguments)
+        job = _job_across_hosts(X, y, arguments) if arguments.get("distributed") else _job(X, y, continued(arguments))
         with on_device(find_device(job.options.device) or _home(job.data)):
             yield job
 
 
 def _job(X: Any, y: Any, arguments: Mapping[str, Any]) -> Job:
     options, data = _open(X, y, arguments)
-    if isinstance(data, Rows):
-        return Job(options, data, rows=data)
+    job = Job(options, data, data if isinstance(data, Rows) else None, chosen(arguments), _open_validation(options))
+    if isinstance(data, Rows) or options.needs_rows:
+        return job
     compressed = merged(compressed_parts(data, options.progress))
     is_rereadable = isinstance(data, Stream) and data.rereadable
-    return Job(options, compressed, rows=data.in_schema(compressed.schema) if is_rereadable else None)  # type: ignore[union-attr]
+    return replace(job, data=compressed, rows=data.in_schema(compressed.schema) if is_rereadable else None)  # type: ignore[union-attr]
 
 
 def _job_across_hosts(X: Any, y: Any, arguments: Mapping[str, Any]) -> Job:
@@ -114,6 +156,8 @@ def _job_across_hosts(X: Any, y: Any, arguments: Mapping[str, Any]) -> Job:
     def parts() -> Iterator[Compressed]:  # lazy, so that every kind of bad input reaches the other processes
         if Options.of(arguments).needs_rows:
             raise ValueError("a distributed fit exchanges compressed data, so it takes no option that needs the rows")
+        if arguments.get("validation") is not None or arguments.get("resume") is not None:
+            raise ValueError("a distributed fit takes neither validation nor resume")
         with suppress(EmptyTableError):  # a process may bring no rows
             if X is not None:
                 options, data = _open(X, y, arguments)
@@ -121,7 +165,7 @@ def _job_across_hosts(X: Any, y: Any, arguments: Mapping[str, Any]) -> Job:
 
     hosts.connect()
     total = hosts.merged_across_hosts(parts(), arguments)
-    return Job(Options.of(arguments), total, rows=None)
+    return Job(Options.of(arguments), total, rows=None, arguments=chosen(arguments))
 
 
 def _open(X: Any, y: Any, arguments: Mapping[str, Any]) -> tuple[Options, Data]:
@@ -137,7 +181,26 @@ def _open(X: Any, y: Any, arguments: Mapping[str, Any]) -> tuple[Options, Data]:
         device=find_device(options.device),
         intercept=bool(options.intercept),
     )
-    return options, source.open(revisited=options.needs_rows)
+    return options, source.open(revisited=options.needs_rows, may_arrive=options.may_run_as_rows_arrive)
+
+
+def _open_validation(options: Options) -> Validation:
+    """A tuple is X and y, and perhaps weights. Anything else holds its own targets, in the columns of the fit."""
+    given = options.validation
+    if given is None:
+        return None
+    source = Source(given, missing=options.missing, intercept=bool(options.intercept))
+    if isinstance(given, tuple) and len(given) in (2, 3):
+        source = replace(source, **dict(zip(("X", "y", "weights"), given, strict=False)))
+    if source.is_table:
+        source = replace(source, features=options.features, target=options.target if source.y is None else None)
+        if source.weights is None and np.isscalar(options.weights):
+            source = replace(source, weights=options.weights)
+    try:
+        data = source.open(revisited=not options.is_squared)
+        return merged(data.compressed_parts(options.progress)) if isinstance(data, Stream) else data
+    except ValueError as error:
+        raise ValueError(f"validation: {error}") from None
 
 
 def _home(data: Data) -> Any:

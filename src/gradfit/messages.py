@@ -8,7 +8,7 @@ from gradfit.core.result import Result
 from gradfit.errors import DivergenceError
 from gradfit.job import Job
 from gradfit.model import Model
-from gradfit.options import Options
+from gradfit.options import DEFAULTS, Options
 from gradfit.solve.prepare import Prepared
 from gradfit.solve.running import stable_rate
 
@@ -68,10 +68,14 @@ def divergence(result: Result, prepared: Prepared, options: Options) -> Divergen
 def shortfall(model: Model, job: Job) -> str:
     options = job.options
     found = f"the estimated relative error in theta is {model.error:.1e}, against tol={options.tolerance():.1e}"
+    if options.stop == "validation":
+        return f"the validation cost was still falling after {model.steps:,} steps; raise max_steps"
     if model.status == "max_steps":
         remedies = ["raise max_steps"]
-        if options.is_batched and options.learning_rate is not None and not callable(options.learning_rate):
-            remedies = ["batches at a constant rate only hover near the optimum, so give a decaying schedule"]
+        if _hovers(options):
+            remedies = [
+                "batches at a constant rate only hover near the optimum, so give a decaying schedule or average"
+            ]
         if not options.is_automatic:
             remedies.append(f"leave out {_steering(options)}")
         return f"not converged after {model.steps:,} steps: {found}; {', or '.join(remedies)}"
@@ -81,6 +85,11 @@ def shortfall(model: Model, job: Job) -> str:
             remedy = "this loss is curved only within 1 of zero, so rescale y until most residuals are that small"
         return f"not converged, and more steps would not help: the cost has no upward curve here; {remedy}"
     return f"not converged, and more steps would not help: {found}; {', or '.join(_remedies_for_rounding(model, job))}"
+
+
+def _hovers(options: Options) -> bool:
+    has_constant_rate = options.learning_rate is not None and not callable(options.learning_rate)
+    return options.is_batched and has_constant_rate and not (options.corrects_batches or options.average)
 
 
 def _remedies_for_rounding(model: Model, job: Job) -> list[str]:
@@ -104,5 +113,5 @@ def _remedies_for_rounding(model: Model, job: Job) -> list[str]:
 def _steering(options: Options) -> str:
     """The options with which the user chose the way to the answer."""
     given = [] if options.method == "auto" else ["method"]
-    others = ("learning_rate", "momentum", "precondition", "batch_size")
-    return " and ".join(given + [name for name in others if getattr(options, name) is not None])
+    others = ("learning_rate", "momentum", "precondition", "batch_size", "average")
+    return " and ".join(given + [name for name in others if getattr(options, name) is not DEFAULTS[name]])

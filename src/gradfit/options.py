@@ -11,13 +11,16 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from gradfit.core.arrays import Array, Scalar, as_columns, namespace
-from gradfit.core.batches import Epochs
+from gradfit.core.arrays import Array, Scalar, as_columns, as_step, namespace
+from gradfit.core.averaging import Averaged
+from gradfit.core.batches import Batches, CountName
+from gradfit.core.checkpoint import Checkpoint
 from gradfit.core.checks import check_choice, check_count, check_number, checked_dtype
 from gradfit.core.losses import LossFunction, LossName, as_loss
 from gradfit.core.methods import METHODS, DescentName, Method, Tuning, UsersOptax
 from gradfit.core.penalty import Ridge
 from gradfit.core.preconditioner import PreconditionName
+from gradfit.core.sampling import Sampler, SamplingName
 from gradfit.core.seeds import Seed, as_key, key_words
 from gradfit.core.start import at_a_resistant_fit
 from gradfit.core.stopping import default_tol
@@ -37,13 +40,16 @@ Precision: TypeAlias = Literal["float64", "float32"] | type | np.dtype[Any]
 DIRECT = get_args(DirectName)
 _CHOICES = {
     "precondition": get_args(PreconditionName),
+    "count": get_args(CountName),
+    "sampling": get_args(SamplingName),
     "stop": get_args(StopName),
     "intercept": (True, False),
     "compress": (True, False),
     "missing": get_args(Missing),
 }
 _HISTORY_POINTS = 6_000  # more than a figure can show
-_DEFAULT_BATCH = 256  # large enough to keep a core busy; small data gets four batches instead
+DEFAULT_BATCH = 256  # large enough to keep a core busy; small data gets four batches instead
+_MOST_STEPS = 2**31 - 1
 _RANDOM_START = 100  # the textbook's script draws its start from [0, 100)
 
 
@@ -58,9 +64,14 @@ class Options:
     momentum: Scalar | None = None
     precondition: PreconditionName | None = None
     batch_size: int | None = None
+    count: CountName = "epochs"
+    sampling: SamplingName = "shuffle"
+    average: bool | int = False
     compress: bool = True
     theta0: Theta0 | None = None
     seed: Seed = 0
+    resume: Checkpoint | None = None  # of the model that the user gave
+    validation: Any = None
     stop: StopName = "error"
     tol: Scalar | None = None
     max_steps: int | Array | None = None
@@ -76,7 +87,7 @@ class Options:
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Options":
         """Those among a call's arguments, checked. None stands for the default."""
-        given = {name: value for name, value in arguments.items() if name in DEFAULTS and _is_chosen(name, value)}
+        given = chosen(arguments)
         if not given:
             return _ALL_DEFAULTS
         for name, value in given.items():
@@ -86,6 +97,10 @@ class Options:
         return options
 
     def _check_combination(self) -> None:
+        if not self.is_batched and (self.count != "epochs" or self.sampling != "shuffle"):
+            raise ValueError("count and sampling apply only to mini-batches; give batch_size, or method='sgd'")
+        if self.stop == "validation" and self.validation is None:
+            raise ValueError("stop='validation' needs other rows, as validation=(X, y)")
         if self.method == "auto" and self.momentum is None:
             return
         kind = METHODS.get(self.method, Method) if isinstance(self.method, str) else UsersOptax
@@ -97,8 +112,12 @@ class Options:
             raise ValueError(f"method {name} sets its own steps, so leave out learning_rate")
         if self.batch_size is not None and "batch_size" not in takes:
             raise ValueError(f"method {name} needs every row at each step, so leave out batch_size")
-        if self.is_direct and not self.compress:
-            raise ValueError(f"method {name} takes no steps, so leave out compress")
+        if self.is_direct and (not self.compress or self.validation is not None):
+            raise ValueError(
+                f"method {name} takes no steps, so leave out {'validation' if self.compress else 'compress'}"
+            )
+        if self.average and "average" not in takes:
+            raise ValueError(f"the steps of method {name} gain nothing from a mean, so leave out average")
         if self.momentum is not None and "momentum" not in takes:
             raise ValueError("momentum applies only to method='momentum' and method='nesterov'")
         if not self.is_squared and (self.is_direct or kind.needs_quadratic):
@@ -122,43 +141,79 @@ class Options:
 
     @cached_property
     def is_batched(self) -> bool:
-        return self.batch_size is not None or self.method == "sgd"
+        return self.batch_size is not None or self.method in ("sgd", "svrg")
+
+    @cached_property
+    def chooses_rate(self) -> bool:
+        return isinstance(self.method, str) and self.learning_rate is None
+
+    @cached_property
+    def corrects_batches(self) -> bool:
+        """Whether it is SVRG. At a rate of our own, plain batches would never converge."""
+        return self.is_batched and (self.method == "svrg" or self.chooses_rate)
+
+    @cached_property
+    def may_run_as_rows_arrive(self) -> bool:
+        return self.is_batched and not self.corrects_batches and not self.costs_on_rows
+
+    @cached_property
+    def costs_on_rows(self) -> bool:
+        """Whether the cost and its gradient over all the rows come from the rows themselves."""
+        return not self.is_squared or not self.compress
+
+    @property
+    def keeps_history(self) -> bool:
+        return bool(self.history) or self.validation is not None
+
+    @property
+    def steps_done(self) -> int:
+        return self.resume.steps if self.resume else 0
 
     @cached_property
     def needs_rows(self) -> bool:
         """Whether compressed data won't do."""
-        return self.is_batched or not self.is_squared or not self.compress
+        return self.is_batched or self.costs_on_rows
 
     @cached_property
     def is_automatic(self) -> bool:
         """Whether the user asked only for the answer, and not for a way to it."""
         is_steered = self.learning_rate is not None or self.precondition is not None or self.batch_size is not None
-        return self.method == "auto" and not is_steered
+        return self.method == "auto" and not (is_steered or self._wants_a_path)
+
+    @property
+    def _wants_a_path(self) -> bool:
+        """Whether the points on the way matter, so that a single step to the answer won't do."""
+        return bool(self.average) or self.stop == "validation"
 
     def tolerance(self, dtype: DTypeLike | None = None) -> Scalar:
         return default_tol(self.float_type if dtype is None else dtype) if self.tol is None else self.tol
 
-    def step_limit(self, rows: int = 0, is_compressed: bool = True) -> int | Array:
-        """Left out, it is lower where each step reads every row."""
+    def step_limit(self, rows: int = 0, is_compressed: bool = True, is_arriving: bool = False) -> int | Array:
+        """Counted from the start of the run, if it is resumed. Left out, it is lower where steps read every row."""
         if self.max_steps is not None:
-            return self.max_steps
-        if self.is_batched:
-            return 10_000 if rows <= 1_000 else 1_000
-        return 100_000 if is_compressed and not self.needs_rows else 10_000
+            more = self.max_steps
+        elif is_arriving:  # one pass
+            more = 1 if self.count == "epochs" else _MOST_STEPS
+        elif self.is_batched:
+            more = 10_000 if rows <= 1_000 else 1_000
+            more *= self._sampler(rows).per_epoch(rows) if self.count == "batches" and rows else 1
+        else:
+            more = 100_000 if is_compressed and not self.needs_rows else 10_000
+        return more if isinstance(more, jax.core.Tracer) else min(self.steps_done + int(more), _MOST_STEPS)
 
     def chosen_precondition(self, has_factor: bool) -> PreconditionName:
         if self.precondition is not None:
             return self.precondition
         if self.learning_rate is not None or not isinstance(self.method, str):
             return "none"  # so that the steps are the textbook's
-        return "whiten" if self.method == "auto" and has_factor else "scale"
+        return "whiten" if self.method == "auto" and has_factor and not self._wants_a_path else "scale"
 
     def chosen_method(self, has_factor: bool) -> str:
         if self.method != "auto":
             return self.method if isinstance(self.method, str) else "optax"
         if self.is_batched:
             return "sgd"
-        if self.learning_rate is not None:
+        if self.learning_rate is not None or self._wants_a_path:
             return "gd"
         if not self.is_squared:
             return "lbfgs"
@@ -173,7 +228,7 @@ class Options:
             precondition=self.chosen_precondition(has_factor),
             start=at_a_resistant_fit if needs_good_start else method.default_start,
             stop=self.stop,
-            on_rows=self.needs_rows,
+            on_rows=self.costs_on_rows,
             history_points=self._history_points(parameters),
         )
 
@@ -184,13 +239,22 @@ class Options:
             learning_rate=None if rate is None else _as_array(rate, dtype),
             momentum=None if self.momentum is None else _as_array(self.momentum, dtype),
             seed=key_words(self.seed) if self.is_batched else None,
+            first_averaged=as_step(self.average) if self.average else None,
         )
-        tol = _as_array(self.tolerance(dtype), dtype)
-        return Settings(tuning, tol=tol, max_steps=_as_array(max_steps, np.int32), theta0=self._theta0(shape, dtype))
+        return Settings(
+            tuning=tuning,
+            tol=_as_array(self.tolerance(dtype), dtype),
+            max_steps=_as_array(max_steps, np.int32),
+            theta0=self.start(shape, dtype),
+            first_step=as_step(self.steps_done),
+        )
+
+    def rows_per_batch(self, rows: int) -> int:
+        return min(int(self.batch_size or min(DEFAULT_BATCH, math.ceil(rows / 4))), rows)
 
     def _method(self, rows: int, has_factor: bool) -> Method:
         shared: dict[str, Any] = {
-            "chooses_rate": isinstance(self.method, str) and self.learning_rate is None,
+            "chooses_rate": self.chooses_rate,
             "schedule": self.learning_rate if callable(self.learning_rate) else None,
             "in_batches": self.is_batched,
         }
@@ -198,12 +262,24 @@ class Options:
             method = METHODS[self.chosen_method(has_factor)](**shared)
         else:
             method = UsersOptax(**shared, given=self.method)
+        if self.average:
+            method = Averaged(**shared, inner=method)
         if not self.is_batched:
             return method
-        size = self.batch_size or min(_DEFAULT_BATCH, math.ceil(rows / 4))
-        return Epochs(**shared, inner=method, batch_size=min(int(size), rows))
+        return Batches(
+            **shared,
+            inner=method,
+            sampler=self._sampler(rows),
+            count=self.count,
+            corrects=self.corrects_batches,
+            is_singly=self.count == "batches" and self.stop != "error",  # those rules look at every step
+        )
 
-    def _theta0(self, shape: tuple[int, int], dtype: DTypeLike) -> Array | None:
+    def _sampler(self, rows: int) -> Sampler:
+        # With SVRG the rows left over are already in the anchor's gradient, and a short batch could be unstable.
+        return Sampler(self.sampling, self.rows_per_batch(rows), drops_rest=self.corrects_batches)
+
+    def start(self, shape: tuple[int, int], dtype: DTypeLike) -> Array | None:
         if self.theta0 is None:
             return None
         if isinstance(self.theta0, str):
@@ -221,7 +297,9 @@ class Options:
 
     def _history_points(self, parameters: int) -> int:
         most = MAX_HISTORY_VALUES // parameters
-        if self.history is True:  # a tenth of the limit, since the user named no size
+        if self.history is True or (
+            self.validation is not None and not self.history
+        ):  # a tenth of the limit, since the user named no size
             return min(_HISTORY_POINTS, max(most // 10, 4))
         if self.history > most:
             raise ValueError(f"history can keep at most {most:,} points of {parameters:,} parameters")
@@ -230,6 +308,11 @@ class Options:
 
 DEFAULTS = {field.name: field.default for field in fields(Options)}
 _ALL_DEFAULTS = Options()
+
+
+def chosen(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The options among a call's arguments that differ from their defaults."""
+    return {name: value for name, value in arguments.items() if name in DEFAULTS and _is_chosen(name, value)}
 
 
 def _is_chosen(name: str, value: Any) -> bool:
@@ -250,8 +333,8 @@ def _check(name: str, value: Any) -> None:
         check_number(name, value, lambda momentum: 0 <= momentum < 1, "at least 0 and below 1")
     elif name in ("tol", "l2"):
         check_number(name, value, lambda number: number >= 0, "a number, at least 0")
-    elif name in ("max_steps", "batch_size", "history") and not isinstance(value, bool):
-        check_count(name, value, {"max_steps": 0, "batch_size": 1, "history": 4}[name])
+    elif name in ("max_steps", "batch_size", "history", "average") and not isinstance(value, bool):
+        check_count(name, value, {"max_steps": 0, "batch_size": 1, "history": 4, "average": 1}[name])
     elif name == "seed":
         key_words(value)
     elif name == "dtype":

@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradfit.core.arrays import Array, Scalar, as_columns, epsilon
-from gradfit.core.checks import lists_its_options
+from gradfit.core.batches import CountName
+from gradfit.core.checks import check_choice, lists_its_options
 from gradfit.core.cost import Matrix, predictions, total_cost
-from gradfit.core.descend import Arrays, solve, solve_with_derivatives
+from gradfit.core.descend import Arrays, solve, solve_unrolled, solve_with_derivatives
 from gradfit.core.inputs import as_floats, check_shapes, is_operator, without_a_copy
 from gradfit.core.jax_settings import arithmetic
 from gradfit.core.labels import refuse_unlike_indexes
@@ -21,8 +22,10 @@ from gradfit.core.methods import DescentName
 from gradfit.core.penalty import Ridge
 from gradfit.core.preconditioner import PreconditionName
 from gradfit.core.result import Result
+from gradfit.core.sampling import SamplingName
 from gradfit.core.seeds import Seed
 from gradfit.core.task import Recipe, Settings, StopName
+from gradfit.data.compressed import Compressed
 from gradfit.data.devices import is_in_host_memory
 from gradfit.options import Options, Theta0
 from gradfit.programs import compiled
@@ -48,8 +51,8 @@ def hypothesis(theta: ArrayLike, X: ArrayLike | Matrix) -> jax.Array:
 @arithmetic()
 def cost(
     theta: ArrayLike,
-    X: ArrayLike | Matrix,
-    y: ArrayLike,
+    X: ArrayLike | Matrix | Compressed,
+    y: ArrayLike | None = None,
     weights: ArrayLike | None = None,
     l2: Scalar = 0.0,
     loss: LossName | LossFunction = "squared",
@@ -58,19 +61,26 @@ def cost(
 
     Args:
         theta: the intercept, then a slope for each column; with k targets, (n + 1, k).
-        X, y, weights, l2, loss: as for `fit`, but only arrays.
+        X, y, weights, l2, loss: as for `fit`, but only arrays, or the result of `compress` as X.
 
     >>> jax.grad(cost)(jnp.zeros(2), [1.0, 2.0], [2.0, 4.0]).tolist()
     [-3.0, -5.0]
     """
-    refuse_unlike_indexes(X=X, y=y, weights=weights)
-    matrix, targets = _as_matrix(X), as_columns(as_floats(y))
-    shares = None if weights is None else as_columns(as_floats(weights))
-    check_shapes(matrix, targets, shares)
-    columns = as_columns(_as_theta(theta, matrix))
-    if columns.shape[1] != targets.shape[1]:
-        raise ValueError(f"theta has {columns.shape[1]} columns, but y has {targets.shape[1]} targets")
-    problem = Arrays(matrix, targets, shares, Ridge(l2)).problem(intercept=True)
+    if isinstance(X, Compressed):
+        if y is not None or weights is not None or not as_loss(loss).is_quadratic:
+            raise ValueError("compressed data holds its own y and weights, and only the squared loss")
+        problem = jax.tree.map(as_floats, X.as_factor().problem(Ridge(), 1.0))._replace(penalty=Ridge(l2))
+    else:
+        if y is None:
+            raise ValueError("y is missing: X alone must be compressed data")
+        refuse_unlike_indexes(X=X, y=y, weights=weights)
+        matrix, targets = _as_matrix(X), as_columns(as_floats(y))
+        shares = None if weights is None else as_columns(as_floats(weights))
+        check_shapes(matrix, targets, shares)
+        problem = Arrays(matrix, targets, shares, Ridge(l2)).problem(intercept=True)
+    columns = as_columns(_as_theta(theta, problem.X))
+    if columns.shape[1] != problem.y.shape[1]:
+        raise ValueError(f"theta has {columns.shape[1]} columns, but y has {problem.y.shape[1]} targets")
     return jnp.asarray(total_cost(columns, problem, as_loss(loss)))
 
 
@@ -89,21 +99,27 @@ def descend(
     momentum: Scalar | None = None,
     precondition: PreconditionName | None = None,
     batch_size: int | None = None,
+    count: CountName = "epochs",
+    sampling: SamplingName = "shuffle",
+    average: bool | int = False,
     compress: bool = True,
     theta0: Theta0 | None = None,
     seed: Seed = 0,
+    validation: tuple[ArrayLike, ...] | None = None,
     stop: StopName = "error",
     tol: Scalar | None = None,
     max_steps: int | Array | None = None,
     history: bool | int = False,
+    derivative: Literal["implicit", "unrolled"] = "implicit",
 ) -> Result:
     """Minimise `cost` by descent, in the dtype of the inputs, under any mix of `jit`, `vmap`, `grad` and `jvp`.
 
-    The derivatives are those of the optimum: ∇J stays 0 as the data move, so H·dθ = −d(∇J). They are NaN if the
-    run did not reach a unique optimum. The values of the data never raise an error, so read `.status`.
+    The values of the data never raise an error, so read `.status`.
 
     Args:
         X, y: dense arrays, (m,) or (m, n), and (m,) or (m, k).
+        derivative: "implicit" gives those of the optimum: ∇J stays 0 as the data move, so H·dθ = −d(∇J). They are NaN
+            if the run did not reach a unique optimum. "unrolled" gives those of the steps taken, and needs `max_steps`.
         The others are those of `fit`. Any that is a number, except a size, may be traced.
 
     >>> slope = lambda l2: descend(jnp.array([-1.0, 1.0]), jnp.array([-2.0, 2.0]), l2=l2).theta[1]
@@ -113,19 +129,16 @@ def descend(
     options = Options.of(locals())
     if options.is_direct:
         raise ValueError(f"descend runs descent methods; for method={method!r} call fit")
-    if is_operator(X):
-        raise ValueError("descend needs a dense X; fit takes other kinds of data")
-    refuse_unlike_indexes(X=X, y=y, weights=weights)
+    check_choice("derivative", derivative, ("implicit", "unrolled"))
     X = without_a_copy(X)
-    data = Arrays(
-        X=as_floats(X),
-        y=as_floats(y),
-        weights=None if weights is None else as_floats(weights),
-        penalty=None if options.penalty.is_absent else options.penalty,
-    )
-    check_shapes(data.X, data.y, data.weights)
-    if not len(data.y):
-        raise ValueError("descend needs at least one row")
+    data = _as_arrays(X, y, weights)._replace(penalty=None if options.penalty.is_absent else options.penalty)
+    if validation is not None:
+        if not isinstance(validation, tuple) or len(validation) not in (2, 3):
+            raise ValueError("validation must be (X, y) or (X, y, weights)")
+        held_out = _as_arrays(*validation)
+        if _columns(held_out) != _columns(data):
+            raise ValueError(f"validation: X and y have {_columns(held_out)} columns, not {_columns(data)}")
+        data = data._replace(validation=held_out)
 
     rows, shape = len(data.y), (1 + math.prod(data.X.shape[1:]), math.prod(data.y.shape[1:]))
     recipe = options.recipe(rows, math.prod(shape))
@@ -133,6 +146,11 @@ def descend(
     precision = epsilon(data.X)
     if isinstance(X, Array) and jnp.issubdtype(X.dtype, jnp.floating):
         precision = max(precision, epsilon(X))
+    if derivative == "unrolled":
+        _check_unrolled(options)
+        varies = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((X, y, weights, validation)))
+        unrolled = partial(_descend_unrolled, recipe, options.intercept, precision, int(options.step_limit()), varies)
+        return unrolled(data, settings)
     # A function of the user's may close over traced values, and steps on the rows are compiled for each shape anyway.
     is_plain = isinstance(options.method, str) and not callable(learning_rate) and not options.needs_rows
     solver = _descend_on_host if is_plain and _is_on_host((data, settings)) else _descend_compiled
@@ -142,8 +160,42 @@ def descend(
 @partial(compiled, static=3)
 @arithmetic()
 def _descend_compiled(recipe: Recipe, intercept: bool, precision: float, data: Arrays, settings: Settings) -> Result:
-    data = jax.tree.map(lambda values: as_columns(jnp.asarray(values, settings.tol.dtype)), data)
-    return solve_with_derivatives(recipe, intercept, precision, data, settings).squeezed()
+    return solve_with_derivatives(recipe, intercept, precision, _in_dtype(data, settings), settings).squeezed()
+
+
+@partial(compiled, static=5)
+@arithmetic()
+def _descend_unrolled(
+    recipe: Recipe, intercept: bool, precision: float, most_steps: int, varies: bool, data: Arrays, settings: Settings
+) -> Result:
+    data = _in_dtype(data, settings)
+    return solve_unrolled(recipe, intercept, precision, most_steps, varies, data, settings).squeezed()
+
+
+def _check_unrolled(options: Options) -> None:
+    if options.max_steps is None or isinstance(options.max_steps, jax.core.Tracer):
+        raise ValueError("derivative='unrolled' needs max_steps, as a number that isn't traced")
+    if options.chosen_method(has_factor=True) == "lbfgs":
+        raise ValueError("the line search of lbfgs can't be unrolled; give a learning_rate, or another method")
+
+
+def _in_dtype(data: Arrays, settings: Settings) -> Arrays:
+    return jax.tree.map(lambda values: as_columns(jnp.asarray(values, settings.tol.dtype)), data)
+
+
+def _as_arrays(X: Any, y: Any, weights: Any = None) -> Arrays:
+    if is_operator(X):
+        raise ValueError("descend needs a dense X; fit takes other kinds of data")
+    refuse_unlike_indexes(X=X, y=y, weights=weights)
+    data = Arrays(as_floats(X), as_floats(y), None if weights is None else as_floats(weights), penalty=None)
+    check_shapes(data.X, data.y, data.weights)
+    if not len(data.y):
+        raise ValueError("descend needs at least one row")
+    return data
+
+
+def _columns(data: Arrays) -> tuple[int, int]:
+    return math.prod(data.X.shape[1:]), math.prod(data.y.shape[1:])
 
 
 def _descend_on_host(recipe: Recipe, intercept: bool, precision: float, data: Arrays, settings: Settings) -> Result:

@@ -10,13 +10,15 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import assert_all_finite, check_is_fitted, validate_data
 
+from gradfit.core.batches import CountName
 from gradfit.core.losses import LossFunction, LossName
 from gradfit.core.preconditioner import PreconditionName
+from gradfit.core.sampling import SamplingName
 from gradfit.core.seeds import Seed
 from gradfit.core.task import StopName
 from gradfit.data.rows import Rows, as_rows
 from gradfit.data.schema import Column, Schema
-from gradfit.data.sources import DataLike
+from gradfit.data.sources import DataLike, ValidationLike
 from gradfit.data.tables.cells import label
 from gradfit.fitting import fit
 from gradfit.options import Device, MethodName, Precision, Theta0
@@ -45,6 +47,9 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         momentum: float | None = None,
         precondition: PreconditionName | None = None,
         batch_size: int | None = None,
+        count: CountName = "epochs",
+        sampling: SamplingName = "shuffle",
+        average: bool | int = False,
         compress: bool = True,
         stop: StopName = "error",
         tol: float | None = None,
@@ -64,6 +69,9 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.momentum = momentum
         self.precondition = precondition
         self.batch_size = batch_size
+        self.count = count
+        self.sampling = sampling
+        self.average = average
         self.compress = compress
         self.stop = stop
         self.tol = tol
@@ -75,7 +83,13 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.device = device
         self.dtype = dtype
 
-    def fit(self, X: DataLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+    def fit(
+        self,
+        X: DataLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        validation: ValidationLike | None = None,
+    ) -> Self:
         """Set `coef_`, `intercept_`, `n_iter_` and `model_`. X is an array, a sparse matrix or a frame."""
         # gradfit finds non-finite values during its own pass over X, so scikit-learn needn't make one.
         checks = {"accept_sparse": "csr", "multi_output": True, "y_numeric": True, "ensure_all_finite": False}
@@ -86,7 +100,7 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             weights = np.full(len(targets), weights)
         rows = _named(as_rows(matrix, targets, weights, missing=None), getattr(self, "feature_names_in_", ()))
         try:
-            self.model_ = fit(rows, **self.get_params(deep=False))
+            self.model_ = fit(rows, validation=validation, **self.get_params(deep=False))
         except ValueError:
             assert_all_finite(matrix, input_name="X")  # `fit` would advise its option `missing`, which is not one here
             assert_all_finite(targets, input_name="y")

@@ -9,8 +9,8 @@ from support import problem, z
 import gradfit
 from gradfit import example
 from gradfit.core import by_hand
-from gradfit.core.batches import shuffled
 from gradfit.core.doubled import Doubled, Sliced
+from gradfit.core.sampling import permutation
 
 
 @pytest.fixture(autouse=True)
@@ -85,7 +85,9 @@ def test_doubled_products_keep_nine_more_digits(transform):
 
 @pytest.mark.parametrize("count", [1, 2, 10, 16, 1001])
 def test_a_shuffle_is_a_permutation(count):
-    orders = np.asarray(jax.vmap(lambda seed: shuffled(jax.random.key(seed), count))(jnp.arange(50)))
+    orders = np.asarray(
+        jax.vmap(lambda seed: permutation(jax.random.key(seed), count)(jnp.arange(count)))(jnp.arange(50))
+    )
     assert (np.sort(orders) == np.arange(count)).all()
     if count > 1000:
         assert abs(np.corrcoef(orders[0], np.arange(count))[0, 1]) < 0.15

@@ -62,4 +62,4 @@ def test_a_new_method_needs_only_init_and_step():
 def test_the_loop_names_no_method(module):
     text = Path(module.__file__).read_text(encoding="utf-8")
     names = [f'"{name}"' for name in methods.METHODS] + [kind.__name__ for kind in methods.METHODS.values()]
-    assert [name for name in [*names, "Epochs", "optax"] if name in text] == []
+    assert [name for name in [*names, "Batches", "Averaged", "optax"] if name in text] == []

@@ -11,7 +11,7 @@ from gradfit import example
 
 X, y = problem()
 WEIGHTS = np.linspace(0, 2, 200)
-DESCENTS = ["gd", "momentum", "nesterov", "cg", "adam", "lbfgs", "sgd"]
+DESCENTS = ["gd", "momentum", "nesterov", "cg", "adam", "lbfgs", "svrg"]
 
 
 @pytest.mark.parametrize("method", [*DESCENTS, "normal", "qr"])

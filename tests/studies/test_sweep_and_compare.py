@@ -37,3 +37,32 @@ def test_compare_measures_each_method_and_survives_a_failure():
     assert comparison["gd"].memory > 0
     assert comparison["wild"].label == "wild (compressed)"
     assert json.loads(json.dumps(comparison.to_dict(), allow_nan=False))["methods"][2]["seconds"] is None
+
+
+def test_each_run_over_seeds_and_batch_sizes_is_its_own_fit():
+    X, y = gradfit.synthetic(60, 3).arrays()
+    options = {"theta0": "random", "count": "batches", "tol": 0, "max_steps": 40}
+    result = gradfit.sweep(X, y, [0.01, 0.1, 1e9], seeds=[5, 6], batch_sizes=[1, 8], **options)
+    assert result.costs.shape == (2, 3, 2)
+    assert np.isinf(result.costs[:, 2]).all()
+    assert result.stable_rate == result.stable_rates[0] < result.stable_rates[1]
+    alone = gradfit.fit(X, y, learning_rate=0.1, seed=6, batch_size=8, history=True, **options)
+    np.testing.assert_allclose(result[9].history.theta, alone.history.theta, rtol=1e-10)
+    assert result.costs[1, 1, 1] == pytest.approx(alone.cost)
+    np.testing.assert_allclose(*(gradfit.fit(X, y, resume=model).theta for model in (result[9], alone)), rtol=1e-10)
+    assert "Medians of 2 seeds" in repr(result)
+
+    bands = gradfit.plot.sweep(result).axes[0]
+    assert len(bands.lines) == len(bands.patches) == 6
+    assert bands.lines[4].get_ydata()[-1] == pytest.approx(np.median(result.costs[1, 1]))
+    cells = gradfit.plot.grid(result).axes[0].images[0].get_array()
+    assert cells.mask[:, 2].all()
+    np.testing.assert_allclose(cells[1, :2], np.median(result.costs[1, :2], axis=1))
+
+
+def test_seeds_draw_new_synthetic_rows_and_a_stream_is_swept_as_it_arrives():
+    data, options = gradfit.synthetic(60, 3), {"batch_size": 4, "tol": 0, "max_steps": 1}
+    drawn = gradfit.sweep(data, None, [0.05, 0.1], seeds=2, **options)
+    arriving = gradfit.sweep(iter(data.draw(60, seed=1)), None, [0.05, 0.1], seeds=2, **options)
+    expected = gradfit.fit(data.draw(60, seed=1), learning_rate=0.05, seed=1, **options).theta
+    np.testing.assert_allclose([drawn[1].theta, arriving[1].theta], [expected, expected], rtol=1e-10)

@@ -28,13 +28,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--l2", type=float, help="the penalty on the slopes")
     add("--loss", choices=["squared", "huber"])
     add = parser.add_argument_group("the descent").add_argument
-    add("--method", help="auto (default), gd, momentum, nesterov, cg, adam, lbfgs, sgd, normal or qr")
+    add("--method", help="auto (default), gd, momentum, nesterov, cg, adam, lbfgs, sgd, svrg, normal or qr")
     add("--learning-rate", type=float, metavar="RATE", help="default: from the curvature")
     add("--momentum", type=float, help="default: from the curvature")
     add("--precondition", choices=["none", "scale", "whiten"])
     add("--batch-size", type=count, metavar="ROWS")
+    add("--count", choices=["epochs", "batches"], help="what a step is (default: an epoch)")
+    add("--sampling", choices=["shuffle", "replace", "ordered"], help="how batches are drawn (default: shuffle)")
+    add("--average", type=count, metavar="FIRST", help="return the mean of the iterates from this update on")
+    add("--validation", metavar="FILE", help="other rows, for --stop validation and the saved history")
     add("--no-compress", dest="compress", action="store_false", help="every step reads all the rows")
-    add("--stop", choices=["error", "cost_change"], help="what --tol bounds (default: the relative error)")
+    add(
+        "--stop", choices=["error", "cost_change", "validation"], help="what --tol bounds (default: the relative error)"
+    )
     add("--tol", type=float, help="default: 1e-10; 0 runs exactly --max-steps steps")
     add("--max-steps", type=count, metavar="STEPS")
     add("--theta0", type=_start, metavar="START", help="'random', or numbers as in --theta0=-1,2")
@@ -71,7 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
         if not arguments.files:
             raise ValueError("name a FILE to fit")
         model, is_first = gradfit.fit(arguments.files, **options), True
-    is_finished = model.status in ("converged", "cost_change") or arguments.tol == 0
+    is_finished = model.status in ("converged", "cost_change", "validation") or arguments.tol == 0
     if is_first:
         summary = model.summary(arguments.robust, arguments.level)
         if arguments.save:
@@ -93,11 +99,12 @@ def _prepare(arguments: argparse.Namespace, is_first: bool) -> None:
         if not os.path.isfile(os.path.expanduser(word)):
             raise ValueError(f"{word!r} after --robust is neither a file nor one of {', '.join(_ROBUST_KINDS)}")
         arguments.robust, arguments.files = True, [word, *arguments.files]
+    inputs = [*arguments.files, *filter(None, [arguments.validation])]
     if is_first:
         arguments.plot = arguments.plot and image_path(arguments.plot)
-        check_outputs([arguments.save, arguments.plot], arguments.files)
+        check_outputs([arguments.save, arguments.plot], inputs)
     else:  # process 0 may share this one's folders
-        protect_inputs([arguments.save, arguments.plot], arguments.files)
+        protect_inputs([arguments.save, arguments.plot], inputs)
 
 
 def _fit_together(arguments: argparse.Namespace, cluster: Any, options: dict[str, Any]) -> tuple[Any, bool]:

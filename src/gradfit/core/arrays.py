@@ -33,6 +33,11 @@ def absolute(values: Array) -> Array:
     return values.__abs__()
 
 
+def as_step(count: Any) -> np.ndarray:
+    """A number of steps, in the one dtype that the loop is compiled for."""
+    return np.array(count, np.int32)
+
+
 def as_columns(values: Any) -> Any:
     return values.reshape(-1, 1) if values.ndim == 1 else values
 

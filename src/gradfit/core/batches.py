@@ -1,136 +1,100 @@
-"""Mini-batches: a method whose one step is an epoch of another method's steps."""
+"""Mini-batches: a method that runs another method's steps, each on a few of the rows."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from gradfit.core.arrays import Array, Scalar
-from gradfit.core.cost import Problem
-from gradfit.core.curvature import Curvature, greatest_second_derivative, measure
-from gradfit.core.matrices import as_dense
-from gradfit.core.methods import Method, Tuning
+from gradfit.core.batch_noise import batch_noise, row_curvatures
+from gradfit.core.curvature import Curvature, measure
+from gradfit.core.matrices import row_length
+from gradfit.core.methods import Method, Tuning, Wrapper
 from gradfit.core.objective import Objective, Point
+from gradfit.core.sampling import Sampler
 from gradfit.core.seeds import as_key
-from gradfit.core.start import Start
 
-_FEISTEL_ROUNDS = 4  # enough to look like a random permutation (Luby and Rackoff, 1988)
+CountName: TypeAlias = Literal["epochs", "batches"]
+
+_BLOCK_VALUES = 2**14  # batches are gathered this many values ahead, so that the waits for memory overlap
+
+
+class BatchMemory(NamedTuple):
+    inner: Any
+    anchor: Point | None  # SVRG's: the point at the start of the epoch
 
 
 @dataclass(frozen=True, kw_only=True)
-class Epochs(Method):
-    """With the user's rate, the textbook's batches. Otherwise SVRG (Johnson and Zhang, 2013), which can converge."""
+class Batches(Wrapper):
+    """The textbook's batches (Robbins and Monro, 1951), or with `corrects`, SVRG (Johnson and Zhang, 2013)."""
 
-    inner: Method
-    batch_size: int
+    sampler: Sampler
+    count: CountName
+    corrects: bool
+    is_singly: bool = False  # whether batches are drawn and counted one at a time
 
     def tune(self, objective: Objective, given: Tuning) -> Tuning:
         curvature = measure(objective)
         if self.chooses_rate:
             # SVRG needs a quarter of the rate that suits the worst batch, and gains nothing from a rate so high
             # that an epoch shrinks the error more than e⁴ times: that only adds noise.
-            safe = 4 * (curvature.greatest + _row_curvatures(objective).max() / self.batch_size)
-            greatest = jnp.maximum(safe, curvature.least * len(objective.problem.y) / self.batch_size / 4)
+            rows = len(objective.pool.rows.y)
+            size = self.sampler.size(rows)
+            safe = 4 * (curvature.greatest + row_curvatures(objective).max() / size)
+            greatest = jnp.maximum(safe, curvature.least * rows / size / 4)
             curvature = Curvature(greatest / 10, greatest)  # which asks for a modest momentum
         return self.inner.constants(given._replace(curvature=curvature))
 
-    def init(self, objective: Objective, phi: Array, tuning: Tuning) -> Any:
-        return self.inner.init(objective, phi, tuning), jnp.int32(0)
+    def init(self, objective: Objective, phi: Array, tuning: Tuning) -> BatchMemory:
+        anchor = Point(phi, jnp.zeros_like(phi[0]), jnp.zeros_like(phi)) if self.corrects else None
+        return BatchMemory(self.inner.init(objective, phi, tuning), anchor)
 
-    def step(self, objective: Objective, anchor: Point, memory: Any, tuning: Tuning) -> tuple[Array, Any]:
-        def update(carry: tuple[Array, Any], indices: Array) -> tuple[tuple[Array, Any], None]:
-            (phi, inner_memory), batch = carry, objective.on(_some_rows(objective.problem, indices))
-            point = batch.at(phi)
-            if self.chooses_rate:
-                point = point._replace(gradient=point.gradient + (anchor.gradient - batch.at(anchor.phi).gradient))
-            return self.inner.step(batch, point, inner_memory, tuning), None
+    def steps_per_epoch(self, objective: Objective) -> int:
+        return 1 if self.count == "epochs" else self.sampler.per_epoch(len(objective.pool.rows.y))
 
+    def stride(self, objective: Objective, step: Array) -> Array | int:
+        """To the end of the epoch. Judging takes many times as long as a small batch."""
+        if self.count == "epochs" or self.is_singly:
+            return 1
+        return self.steps_per_epoch(objective) - self._place(objective, step)[1]
+
+    def singly(self) -> Method:
+        return replace(self, is_singly=True)
+
+    def steps(
+        self, objective: Objective, point: Point, memory: Any, tuning: Tuning, step: Array, count: Array | int
+    ) -> tuple[Array, BatchMemory]:
         assert tuning.seed is not None
-        inner_memory, epoch = memory
-        order = shuffled(jax.random.fold_in(as_key(tuning.seed), epoch), len(objective.problem.y))
-        whole = len(order) // self.batch_size * self.batch_size
-        carry, _ = jax.lax.scan(update, (anchor.phi, inner_memory), order[:whole].reshape(-1, self.batch_size))
-        # With SVRG the rows left over are already in the anchor's gradient, and a short batch could be unstable.
-        if whole < len(order) and not self.chooses_rate:
-            carry, _ = update(carry, order[whole:])
-        return carry[0], (carry[1], epoch + 1)
+        rows = objective.pool.rows
+        size, per_epoch = self.sampler.size(len(rows.y)), self.sampler.per_epoch(len(rows.y))
+        epoch, first = self._place(objective, step)
+        count = per_epoch if self.count == "epochs" else count
+        order = self.sampler.order(jax.random.fold_in(as_key(tuning.seed), epoch), len(rows.y))
+        anchor = memory.anchor and jax.tree.map(lambda new, old: jnp.where(first == 0, new, old), point, memory.anchor)
+        ahead = 1 if self.is_singly else min(math.ceil(_BLOCK_VALUES / size / row_length(rows.X)), per_epoch)
 
-    def stable_rate(self, objective: Objective, given: Tuning, batch_noise: Scalar = 0.0) -> Array:
-        return self.inner.stable_rate(objective, given, _batch_noise(objective, self.batch_size))
+        def update(batch: Objective, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            if anchor is not None:
+                batch = batch.tilted(anchor.gradient - batch.at(anchor.phi).gradient)
+            return self.inner.step(batch, batch.at(carry[0]), carry[1], tuning)
 
-    @property
-    def default_start(self) -> Start:
-        return self.inner.default_start
+        def through_block(number: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            block = objective.on(self.sampler.draw(rows, order, first + number * ahead, ahead))
+            if ahead == 1:
+                return update(block, carry)
+            updates = jnp.minimum(count - number * ahead, ahead)
+            return jax.lax.fori_loop(0, updates, lambda at, carry: update(block.part(at * size, size), carry), carry)
 
-    @property
-    def patience(self) -> int:
-        return self.inner.patience
+        phi, inner = jax.lax.fori_loop(0, (count + ahead - 1) // ahead, through_block, (point.phi, memory.inner))
+        return phi, BatchMemory(inner, anchor)
 
-    @property
-    def may_warm_up(self) -> bool:
-        return self.inner.may_warm_up
+    def stable_rate(self, objective: Objective, given: Tuning, noise: Scalar = 0.0) -> Array:
+        return self.inner.stable_rate(objective, given, batch_noise(objective, self.sampler))
 
-
-def shuffled(key: jax.Array, count: int) -> Array:
-    """A permutation of range(count) in linear time: `jax.random.permutation` sorts, which outweighs an epoch.
-
-    A Feistel network permutes a square of indices. The few that land past the end go round again.
-    """
-    side = math.isqrt(count - 1) + 1
-    rounds = jax.random.randint(key, (_FEISTEL_ROUNDS, side), 0, side, jnp.int32)
-
-    def permute(index: jax.Array) -> jax.Array:
-        left, right = jnp.divmod(index, side)
-        for offsets in rounds:
-            moved = left + offsets.at[right].get(mode="promise_in_bounds")
-            left, right = right, jnp.where(moved < side, moved, moved - side)
-        return left * side + right
-
-    # Where each index past the end leads, worked out on those few alone.
-    spare = jax.lax.while_loop(
-        lambda state: (state[0] >= count).any() & (state[1] < len(state[0])),
-        lambda state: (jnp.where(state[0] >= count, permute(state[0]), state[0]), state[1] + 1),
-        (jnp.arange(count - 1, side * side, dtype=jnp.int32), 0),
-    )[0]
-    index = permute(jnp.arange(count, dtype=jnp.int32))
-    return jnp.where(index < count, index, spare[jnp.maximum(index - (count - 1), 0)])
-
-
-def _some_rows(problem: Problem, indices: Array) -> Problem:
-    """A problem whose gradient is on average the whole one's."""
-    X, y, weights = jax.tree.map(
-        lambda values: values.at[indices].get(mode="promise_in_bounds"),
-        (as_dense(problem.X), problem.y, problem.weights),
-    )
-    share = len(indices) / len(problem.y)
-    return problem._replace(X=X, y=y, weights=weights, total_weight=problem.total_weight * share)
-
-
-def _row_curvatures(objective: Objective) -> Array:
-    """The greatest curvature of a batch of each one row."""
-    problem, (shift, basis) = objective.problem, objective.coordinates
-    centred = as_dense(problem.X) - shift
-    rows = centred * basis if basis.ndim == 1 else centred @ basis
-    squares = problem.ones + (rows**2).sum(axis=1, keepdims=True)
-    return squares if problem.weights is None else squares * problem.weights * len(rows) / problem.total_weight
-
-
-def _batch_noise(objective: Objective, batch_size: int) -> Array:
-    """The curvature that drawing batches adds: below 2 / (L + this), each step shrinks the expected squared error.
-
-    It is the greatest eigenvalue of H⁻¹·mean(‖x‖²·xxᵀ), times the variance of a batch's mean over that of one row.
-    """
-    problem, preconditioner, rows = objective.problem, objective.preconditioner, len(objective.problem.y)
-
-    def variance(size: int) -> float:
-        return (rows - size) / (size * max(rows - 1, 1))
-
-    whole, rest = divmod(rows, batch_size)
-    mean_variance = (whole * variance(batch_size) + variance(rest)) / (whole + 1) if rest else variance(batch_size)
-    slopes = (as_dense(problem.X) - preconditioner.mean) @ preconditioner.whitener
-    whitened = jnp.pad(slopes, ((0, 0), (1, 0))).at[:, 0].set(problem.ones)
-    shares = (1 if problem.weights is None else problem.weights) / problem.total_weight
-    fourth_moments = whitened.T @ (shares * _row_curvatures(objective) * whitened)
-    return mean_variance * jnp.linalg.eigvalsh(fourth_moments)[-1] * greatest_second_derivative(objective)
+    def _place(self, objective: Objective, step: Array) -> tuple[Array, Array]:
+        """The epoch that this step begins in, and how many of its batches are done."""
+        start = objective.pool.place
+        epochs, batches = jnp.divmod(step - start.step, self.steps_per_epoch(objective))
+        return start.epoch + epochs, batches

@@ -15,12 +15,14 @@ from gradfit.core.factor import Factor, by_cholesky, by_qr, uncorrected_error
 from gradfit.core.history import History
 from gradfit.core.implicit import with_implicit_derivative, zero_with_derivative
 from gradfit.core.jax_settings import arithmetic
+from gradfit.core.objective import Pool
 from gradfit.core.penalty import Ridge
 from gradfit.core.preconditioner import Preconditioner, precondition
 from gradfit.core.rank import data_noise, hides_a_column, resolution
 from gradfit.core.result import DIVERGED, Result, Status
 from gradfit.core.stopping import default_tol
 from gradfit.core.task import Recipe, Settings, Task, for_the_rows
+from gradfit.core.unrolled import replayed
 
 _GROUP_VALUES = 2**18  # of the problems that vmap factors together, so that their copies stay in the cache
 
@@ -32,6 +34,7 @@ class Arrays(NamedTuple):
     y: Array  # (m, k)
     weights: Array | None  # (m, 1)
     penalty: Ridge | None
+    validation: "Arrays | None" = None
 
     def problem(self, intercept: bool) -> Problem:
         return Problem(
@@ -51,41 +54,34 @@ def solve(
     data: Arrays,
     settings: Settings,
     run: Callable[[Recipe, Task], Result] = loop.run,
-) -> tuple[Result, Preconditioner]:
+) -> tuple[Result, Task]:
     """`precision` is the relative rounding of the dtype that X came in."""
-    xp, problem = namespace(data.X), data.problem(intercept)
-    mean, triangle, rounding = (_factor if xp is not jnp else _factor_in_groups)(data.X, data.y, data.weights)
-    factor = Factor(
-        features=data.X.shape[1],
-        mean=mean,
-        triangle=triangle,
-        rows=float(len(data.y)),
-        rounding=rounding,
-        resolution=resolution(data.X, precision) if precision > EPS else EPS,
-    )
+    xp, problem, factor = namespace(data.X), data.problem(intercept), _factor_of(data, precision)
     preconditioner = precondition(factor, problem.penalty, intercept)
     if data.X.dtype == jnp.float32:
         preconditioner = _checked_on_the_rows(preconditioner, factor, data, intercept)
+    pool = Pool(problem) if recipe.method.in_batches else None
     if not recipe.on_rows:
         problem = factor.problem(problem.penalty, intercept)
     else:
         preconditioner = for_the_rows(preconditioner, problem, recipe.loss)
 
-    result = run(recipe, Task(problem, preconditioner, settings))
+    task = Task(
+        problem, preconditioner, settings, pool, data.validation and _held_out(recipe, data.validation, intercept)
+    )
+    result = run(recipe, task)
     result = finalise(result, rounding_error(result.theta, preconditioner), settings.tol)
     if data.weights is not None:
         result = result._replace(status=Status(xp.where((data.weights < 0).any(), DIVERGED, result.status.code)))
-    return result._replace(cost=total_cost(result.theta, data.problem(intercept), recipe.loss)), preconditioner
+    return result._replace(cost=total_cost(result.theta, data.problem(intercept), recipe.loss)), task
 
 
 def solve_with_derivatives(
     recipe: Recipe, intercept: bool, precision: float, data: Arrays, settings: Settings
 ) -> Result:
     """The loop is never differentiated. The derivatives are the optimum's, and NaN where that wasn't reached."""
-    result, preconditioner = jax.lax.stop_gradient(
-        solve(recipe, intercept, precision, *jax.lax.stop_gradient((data, settings)))
-    )
-    problem, dtype = data.problem(intercept), result.theta.dtype
+    result, task = _solved_as_a_constant(recipe, intercept, precision, data, settings)
+    problem, preconditioner, dtype = data.problem(intercept), task.preconditioner, result.theta.dtype
     tol = jnp.maximum(default_tol(dtype), settings.tol if recipe.stop == "error" else 0)
     is_optimum = (result.error < tol) & ~preconditioner.undetermined.any()
     theta = with_implicit_derivative(result.theta, problem, recipe.loss, preconditioner, is_optimum)
@@ -95,8 +91,56 @@ def solve_with_derivatives(
     history = result.history
     if history is not None:  # the path has no derivative, and must not seem to have one of 0
         unknown = zero_with_derivative(jnp.full((), jnp.nan, dtype), (steering, data))
-        history = History(history.step, history.theta + unknown, history.cost + unknown)
+        history = _plus(history, unknown)
     return result._replace(theta=theta, cost=total_cost(theta, problem, recipe.loss), history=history)
+
+
+def solve_unrolled(
+    recipe: Recipe, intercept: bool, precision: float, most_steps: int, varies: bool, data: Arrays, settings: Settings
+) -> Result:
+    """The derivatives are those of the steps taken. Unless the rows may vary, the steps stay on compressed ones."""
+    result, task = _solved_as_a_constant(recipe, intercept, precision, data, settings)
+    problem, validation = data.problem(intercept), data.validation and data.validation.problem(intercept)
+    task = task._replace(settings=settings, pool=task.pool and Pool(problem))
+    if varies or recipe.on_rows:
+        task = task._replace(problem=problem, validation=validation)
+    else:
+        task = task._replace(problem=task.problem._replace(penalty=problem.penalty))
+    theta, history = replayed(recipe, task, result, most_steps)
+
+    if recipe.precondition != "none" or recipe.method.needs_curvature(settings.tuning):
+        # The factor has no derivative, so steps that depend on it must not seem to have one.
+        unknown = zero_with_derivative(jnp.full((), jnp.nan, theta.dtype), data._replace(validation=None))
+        theta, history = theta + unknown, history and _plus(history, unknown)
+    return result._replace(theta=theta, cost=total_cost(theta, problem, recipe.loss), history=history)
+
+
+def _solved_as_a_constant(
+    recipe: Recipe, intercept: bool, precision: float, data: Arrays, settings: Settings
+) -> tuple[Result, Task]:
+    return jax.lax.stop_gradient(solve(recipe, intercept, precision, *jax.lax.stop_gradient((data, settings))))
+
+
+def _plus(history: History, zero: Array) -> History:
+    return History(history.step, *jax.tree.map(lambda values: values + zero, history[1:]))
+
+
+def _held_out(recipe: Recipe, data: Arrays, intercept: bool) -> Problem:
+    if recipe.on_rows or len(data.y) <= data.X.shape[1]:
+        return data.problem(intercept)
+    return _factor_of(data, EPS).problem(Ridge(), intercept)
+
+
+def _factor_of(data: Arrays, precision: float) -> Factor:
+    mean, triangle, rounding = (_factor if namespace(data.X) is not jnp else _factor_in_groups)(*data[:3])
+    return Factor(
+        features=data.X.shape[1],
+        mean=mean,
+        triangle=triangle,
+        rows=float(len(data.y)),
+        rounding=rounding,
+        resolution=resolution(data.X, precision) if precision > EPS else EPS,
+    )
 
 
 def _checked_on_the_rows(

@@ -11,7 +11,7 @@ from gradfit.core.arrays import Array
 from gradfit.core.history import History
 from gradfit.core.methods import Tuning
 from gradfit.core.objective import Objective, Point
-from gradfit.core.result import RUNNING, Result, Status
+from gradfit.core.result import DIVERGED, RUNNING, Result, Status
 from gradfit.core.stopping import Verdict
 from gradfit.core.task import Recipe, Settings, Task
 
@@ -36,63 +36,100 @@ def start(recipe: Recipe, task: Task) -> State:
         phi = recipe.start(objective)
     else:  # without an intercept, θ₀ stays 0
         phi = objective.phi(jnp.asarray(theta0).at[0].multiply(jnp.max(task.problem.ones)))
-    tuning = recipe.method.tune(objective, task.settings.tuning)
+    tuning, points = recipe.method.tune(objective, task.settings.tuning), recipe.history_points
     return State(
         step=jnp.int32(-1),
         point=Point(phi, costs=jnp.full_like(phi[0], jnp.inf), gradient=jnp.zeros_like(phi)),
         memory=recipe.method.init(objective, phi, tuning),
         tuning=tuning,
-        verdict=stopping.before_the_start(phi.dtype),
-        history=history.empty(recipe.history_points, objective.theta(phi)) if recipe.history_points else None,
+        verdict=stopping.before_the_start(phi, recipe.stop),
+        history=history.empty(points, objective.theta(phi), task.validation is not None) if points else None,
     )
 
 
-def advance(recipe: Recipe, task: Task, state: State, until: Array, axis: str | None = None) -> tuple[State, Result]:
-    """Step until the run ends or reaches step `until`.
+def advance(recipe: Recipe, task: Task, state: State, until: Array, axes: tuple[str, ...] = ()) -> tuple[State, Result]:
+    """Step until the run ends or passes step `until`.
 
-    `axis` names a vmap axis of runs that step together. Left to itself, vmap would copy every history at every step.
+    `axes` name the vmap axes of runs that step together. Left to itself, vmap would copy every history at every step,
+    and draw the same batch for each run.
     """
-    objective = task.objective(recipe)
+    objective, settings = task.objective(recipe), task.settings
 
     def goes_on(state: State) -> Array:
         return (state.verdict.status == RUNNING) & (state.step < until)
 
     def any_goes_on(state: State) -> Array:
-        return jax.lax.psum(jnp.int32(goes_on(state)), axis) > 0
+        return jax.lax.psum(jnp.int32(goes_on(state)), axes) > 0
 
     def turn(state: State) -> State:
         path, state = state.history, state._replace(history=None)
-        moved = _step(recipe, objective, task.settings, state)
-        if axis:
+        step = jax.lax.pmax(state.step, axes) if axes else state.step
+        stride = _stride(recipe, objective, settings, step)
+        moved = judged(recipe, objective, settings, _turned(recipe, objective, state, step, stride))
+        if axes:
             moved = jax.tree.map(partial(jnp.where, goes_on(state)), moved, state)
-        if path is not None:
-            theta, cost = objective.theta(moved.point.phi), objective.cost(moved.point.costs)
-            path = history.record(path, moved.step, theta, cost, task.settings.max_steps)
-        return moved._replace(history=path)
+        return recorded(objective, settings, moved._replace(history=path))
 
-    state = jax.lax.while_loop(any_goes_on if axis else goes_on, turn, state)
-    return state, Result(
-        theta=objective.theta(state.point.phi),
-        cost=objective.cost(state.point.costs),
+    state = jax.lax.while_loop(any_goes_on if axes else goes_on, turn, state)
+    return state, result(recipe, objective, state)
+
+
+def moved(recipe: Recipe, objective: Objective, state: State, step: Array, stride: Array | int = 1) -> State:
+    """After these steps. The cost and the gradient are still the old ones."""
+    phi, memory = recipe.method.steps(objective, state.point, state.memory, state.tuning, step, stride)
+    return state._replace(point=state.point._replace(phi=phi), memory=memory)
+
+
+def judged(recipe: Recipe, objective: Objective, settings: Settings, state: State) -> State:
+    point = recipe.method.evaluate(objective, state.point.phi, state.memory)
+    point, verdict = stopping.judge(
+        recipe, objective, settings, state.tuning, state.step, point, state.point, state.verdict
+    )
+    return state._replace(point=point, verdict=verdict)
+
+
+def recorded(objective: Objective, settings: Settings, state: State) -> State:
+    if state.history is None:
+        return state
+    phi, first = state.point.phi, settings.first_step
+    point = History(state.step, objective.theta(phi), objective.cost(state.point.costs), objective.validation_cost(phi))
+    return state._replace(history=history.record(state.history, point, state.step - first, settings.max_steps - first))
+
+
+def result(recipe: Recipe, objective: Objective, state: State) -> Result:
+    point, error, best = state.point, state.verdict.error, state.verdict.best
+    if best is not None:
+        point = objective.at(jnp.where(state.verdict.status == DIVERGED, point.phi, best.phi))
+        residual = recipe.method.residual(objective, point, state.tuning)
+        error = objective.error(point.phi, residual, recipe.may_be_flat, exactly=True)
+    return Result(
+        theta=objective.theta(point.phi),
+        cost=objective.cost(point.costs),
         steps=state.step,
         status=Status(state.verdict.status),
-        error=state.verdict.error,
+        error=error,
         history=state.history,
         learning_rate=None if recipe.method.schedule else state.tuning.learning_rate,
         momentum=state.tuning.momentum,
+        best_step=None if best is None else best.step,
     )
 
 
-def _step(recipe: Recipe, objective: Objective, settings: Settings, state: State) -> State:
-    method, step = recipe.method, state.step + 1
+def _stride(recipe: Recipe, objective: Objective, settings: Settings, step: Array) -> Array | int:
+    """How many steps to take before the run is judged again."""
+    stride = recipe.method.stride(objective, step)
+    if isinstance(stride, int):
+        return stride
+    if recipe.history_points:
+        first = settings.first_step
+        stride = jnp.minimum(stride, history.gap(recipe.history_points, step - first, settings.max_steps - first))
+    return jnp.where(step < 0, 1, jnp.minimum(stride, settings.max_steps - step))
 
-    def move() -> tuple[Array, Any]:
-        return method.step(objective, state.point, state.memory, state.tuning)
 
+def _turned(recipe: Recipe, objective: Objective, state: State, step: Array, stride: Array | int) -> State:
+    method = recipe.method
     if method.is_linear and not method.schedule:  # the first turn's gradient is zero, so it moves nothing anyway
-        phi, memory = move()
+        state = moved(recipe, objective, state, step, stride)
     else:
-        phi, memory = jax.lax.cond(step > 0, move, lambda: (state.point.phi, state.memory))
-    point = method.evaluate(objective, phi, memory)
-    point, verdict = stopping.judge(recipe, objective, settings, state.tuning, step, point, state.point, state.verdict)
-    return state._replace(step=step, point=point, memory=memory, verdict=verdict)
+        state = jax.lax.cond(step >= 0, lambda: moved(recipe, objective, state, step, stride), lambda: state)
+    return state._replace(step=step + stride)

@@ -1,7 +1,7 @@
 """Matrices on a device that the cost can multiply by in float64, with no float64 or dense copy of them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -82,10 +82,47 @@ class Sparse:
     rows: Array
     columns: Array
     shape: tuple[int, int] = field(metadata={"static": True})
+    starts: Array  # of each row's entries, and their end
+    longest: int = field(metadata={"static": True})  # the most entries in one row
+
+    def squared(self) -> "Sparse":
+        return replace(self, entries=self.entries**2)
 
     def __matmul__(self, slopes: Array) -> Array:
         terms = self.entries[:, None] * jnp.asarray(slopes)[self.columns]
         return jax.ops.segment_sum(terms, self.rows, self.shape[0], indices_are_sorted=True)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SparseBatch:
+    """Some rows of a sparse matrix, each filled with zeros to one length."""
+
+    entries: Array  # (rows, length)
+    columns: Array
+    width: int = field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.entries), self.width
+
+    def __matmul__(self, slopes: Array) -> Array:
+        return (self.entries[..., None] * take(slopes, self.columns)).sum(axis=1)
+
+
+def take(X: Any, indices: Array) -> Any:
+    """These rows, all of which must exist."""
+    if not isinstance(X, Sparse):
+        return as_dense(X).at[indices].get(mode="promise_in_bounds")
+    places = take(X.starts, indices)[:, None] + jnp.arange(X.longest, dtype=jnp.int32)
+    is_entry = places < take(X.starts, indices + 1)[:, None]
+    places = jnp.where(is_entry, places, 0)
+    return SparseBatch(jnp.where(is_entry, take(X.entries, places), 0), take(X.columns, places), X.shape[1])
+
+
+def row_length(X: Matrix) -> int:
+    """The values that each row takes up once it is drawn."""
+    return max(X.longest, 1) if isinstance(X, Sparse) else X.shape[1]
 
 
 def as_dense(X: Matrix) -> jax.Array:

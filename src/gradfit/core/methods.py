@@ -9,9 +9,10 @@ import optax
 from gradfit.core.arrays import Array, Scalar, reciprocal
 from gradfit.core.curvature import Curvature, measure
 from gradfit.core.objective import Objective, Point
+from gradfit.core.optax_update import updated
 from gradfit.core.start import Start, at_the_mean, at_zero
 
-DescentName: TypeAlias = Literal["auto", "gd", "momentum", "nesterov", "cg", "adam", "lbfgs", "sgd"]
+DescentName: TypeAlias = Literal["auto", "gd", "momentum", "nesterov", "cg", "adam", "lbfgs", "sgd", "svrg"]
 
 
 class Tuning(NamedTuple):
@@ -20,6 +21,7 @@ class Tuning(NamedTuple):
     learning_rate: Array | None = None
     momentum: Array | None = None
     seed: Array | None = None
+    first_averaged: Array | None = None  # the first update that counts in the mean
     curvature: Curvature | None = None
     stable_rate: Array | None = None  # only where a higher rate is certain to diverge
 
@@ -32,7 +34,7 @@ class Method:
     schedule: optax.Schedule | None = None
     in_batches: bool = False
 
-    takes: ClassVar[tuple[str, ...]] = ("learning_rate", "batch_size")  # the options that apply to it
+    takes: ClassVar[tuple[str, ...]] = ("learning_rate", "batch_size", "average")  # the options that apply to it
     needs_quadratic: ClassVar[bool] = False
     is_linear: ClassVar[bool] = False  # in the gradients, so that `stable_rate` is exact
     carries_gradient: ClassVar[bool] = False  # `evaluate` is a recurrence, which may drift from the true gradient
@@ -48,6 +50,10 @@ class Method:
         """What was left out, from the curvature."""
         return given
 
+    def needs_curvature(self, given: Tuning) -> bool:
+        """Whether a constant was left out, and so comes from the data."""
+        return self.chooses_rate and "learning_rate" in self.takes
+
     def init(self, objective: Objective, phi: Array, tuning: Tuning) -> Any:
         """The method's memory before its first step."""
         raise NotImplementedError
@@ -56,6 +62,23 @@ class Method:
         """The next φ and the next memory."""
         raise NotImplementedError
 
+    def steps(
+        self, objective: Objective, point: Point, memory: Any, tuning: Tuning, step: Array, count: Array | int
+    ) -> tuple[Array, Any]:
+        """`count` steps from this one on, which is at most the `stride`."""
+        return self.step(objective, point, memory, tuning)
+
+    def stride(self, objective: Objective, step: Array) -> Array | int:
+        """The most steps that it would take before the run is judged again."""
+        return 1
+
+    def steps_per_epoch(self, objective: Objective) -> int:
+        return 1
+
+    def singly(self) -> "Method":
+        """The same steps with a stride of 1, in loops of fixed length, which reverse mode can differentiate."""
+        return self
+
     def evaluate(self, objective: Objective, phi: Array, memory: Any) -> Point:
         return objective.at(phi)
 
@@ -63,9 +86,9 @@ class Method:
         """What vanishes at the optimum. The stopping rule turns it into the error in θ."""
         return point.gradient
 
-    def stable_rate(self, objective: Objective, given: Tuning, batch_noise: Scalar = 0.0) -> Array:
-        """The rate above which plain descent diverges on a quadratic."""
-        return 2 / (measure(objective).greatest + batch_noise)
+    def stable_rate(self, objective: Objective, given: Tuning, noise: Scalar = 0.0) -> Array:
+        """The rate above which plain descent diverges on a quadratic. `noise` is the curvature that batches add."""
+        return 2 / (measure(objective).greatest + noise)
 
     @property
     def default_start(self) -> Start:
@@ -73,12 +96,44 @@ class Method:
 
     @property
     def patience(self) -> int:
-        """Steps without a gain before a run that chose its own rate has stalled."""
+        """Epochs without a gain before a run that chose its own rate has stalled."""
         return 20
 
     @property
     def may_warm_up(self) -> bool:
         return self.schedule is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wrapper(Method):
+    """A method built around another, whose constants and habits it shares."""
+
+    inner: Method
+
+    def constants(self, given: Tuning) -> Tuning:
+        return self.inner.constants(given)
+
+    def needs_curvature(self, given: Tuning) -> bool:
+        return self.inner.needs_curvature(given)
+
+    def stable_rate(self, objective: Objective, given: Tuning, noise: Scalar = 0.0) -> Array:
+        return self.inner.stable_rate(objective, given, noise)
+
+    @property
+    def treats_entries_alike(self) -> bool:  # type: ignore[override]
+        return self.inner.treats_entries_alike
+
+    @property
+    def default_start(self) -> Start:
+        return self.inner.default_start
+
+    @property
+    def patience(self) -> int:
+        return self.inner.patience
+
+    @property
+    def may_warm_up(self) -> bool:
+        return self.inner.may_warm_up
 
 
 class GradientDescent(Method):
@@ -89,7 +144,7 @@ class GradientDescent(Method):
     def step(self, objective: Objective, point: Point, count: Any, tuning: Tuning) -> tuple[Array, Any]:
         alpha = tuning.learning_rate
         if self.schedule:
-            alpha, count = jnp.asarray(self.schedule(count), point.phi.dtype), count + 1
+            alpha, count = jnp.asarray(self.schedule(count), point.phi.dtype), optax.safe_increment(count)
         assert alpha is not None
         return point.phi - alpha * point.gradient, count
 
@@ -113,21 +168,13 @@ class _Optax(Method):
         return self.transformation(tuning).init(phi)
 
     def step(self, objective: Objective, point: Point, memory: Any, tuning: Tuning) -> tuple[Array, Any]:
-        updates, memory = optax.with_extra_args_support(self.transformation(tuning)).update(
-            point.gradient,
-            memory,
-            point.phi,
-            value=point.costs.sum(),
-            grad=point.gradient,
-            value_fn=lambda phi: objective.costs(phi).sum(),
-        )
-        return jnp.asarray(optax.apply_updates(point.phi, updates)), memory
+        return updated(self.transformation(tuning), objective, point, memory)
 
 
 class Momentum(_Optax):
     """The heavy ball (Polyak, 1964). Left out, the rate is 1 / L, and the momentum damps μ's direction critically."""
 
-    takes = ("learning_rate", "momentum", "batch_size")
+    takes = ("learning_rate", "momentum", "batch_size", "average")
     is_linear = True
     nesterov: ClassVar[bool] = False
 
@@ -144,20 +191,23 @@ class Momentum(_Optax):
         momentum = (1 - slowest) / (1 + slowest) if self.nesterov else (1 - slowest) ** 2
         return given._replace(learning_rate=rate, momentum=momentum)
 
-    def stable_rate(self, objective: Objective, given: Tuning, batch_noise: Scalar = 0.0) -> Array:
+    def needs_curvature(self, given: Tuning) -> bool:
+        return self.chooses_rate or given.momentum is None
+
+    def stable_rate(self, objective: Objective, given: Tuning, noise: Scalar = 0.0) -> Array:
         curvature = measure(objective)
-        rate = 2 / (curvature.greatest + batch_noise)
+        rate = 2 / (curvature.greatest + noise)
         # A momentum left out depends on the rate in turn. Each round at least halves the gap between the two.
         for _ in range(12 if given.momentum is None else 1):
             beta = self.constants(given._replace(learning_rate=rate, curvature=curvature)).momentum
             assert beta is not None
             overshoot = 1 + 2 * beta if self.nesterov else 1
-            rate = 2 / (curvature.greatest * overshoot / (1 + beta) + batch_noise / (1 - beta))
+            rate = 2 / (curvature.greatest * overshoot / (1 + beta) + noise / (1 - beta))
         return rate
 
 
 class Nesterov(Momentum):
-    """Momentum that looks ahead (Nesterov, 1983), in optax's form."""
+    """Momentum that looks ahead (Nesterov, 1983), in optax's form: φ is the point ahead, with its gradient."""
 
     nesterov = True
 
@@ -205,7 +255,7 @@ class UsersOptax(_Optax):
 
     given: optax.GradientTransformation
 
-    takes = ("batch_size",)
+    takes = ("batch_size", "average")
     treats_entries_alike = False  # it may add noise to each entry, or average over them
 
     def transformation(self, tuning: Tuning) -> optax.GradientTransformation:
@@ -268,4 +318,5 @@ METHODS: dict[str, type[Method]] = {
     "adam": Adam,
     "lbfgs": LBFGS,
     "sgd": GradientDescent,  # in batches
+    "svrg": GradientDescent,  # in batches whose gradients are corrected
 }

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradfit.core import newton
 from gradfit.core.arrays import Array, power_of_two_above
@@ -23,6 +24,20 @@ class Point(NamedTuple):
     gradient: Array
 
 
+class Place(NamedTuple):
+    """The epoch that began at this step. Its number seeds its order; in a stream, each window counts as one."""
+
+    step: Array = np.zeros((), np.int32)
+    epoch: Array = np.zeros((), np.int32)
+
+
+class Pool(NamedTuple):
+    """The rows that batches are drawn from."""
+
+    rows: Problem
+    place: Place = Place()
+
+
 @dataclass(frozen=True)
 class Objective:
     """Build and use it while tracing. Its problem has y in units of `unit`, and may have X centred."""
@@ -34,14 +49,18 @@ class Objective:
     coordinates: Coordinates  # from φ to that problem's θ
     uncentring: Coordinates  # from that θ to the θ of the rows as they came
     unit: Array  # (k,)
-    given_mean: Array  # of X as it came
+    given: Preconditioner  # of the rows as they came
+    centres: bool
+    pool: Pool  # as they came
+    validation: Problem | None = None  # likewise
+    tilt: Array | None = None  # is added to the gradient
 
     @classmethod
     def of(
         cls, problem: Problem, loss: Loss, preconditioner: Preconditioner, precondition: Precondition, centres: bool
     ) -> "Objective":
         unit: Array = jnp.ones_like(preconditioner.y_scale)
-        mean = preconditioner.mean
+        mean, given, pool = preconditioner.mean, preconditioner, Pool(problem)
         if loss.is_quadratic and precondition != "none":  # each target in its own unit keeps squares in range
             unit = power_of_two_above(preconditioner.y_scale)
         problem = problem._replace(y=problem.y / unit)
@@ -59,7 +78,9 @@ class Objective:
             coordinates=preconditioner.coordinates(precondition),
             uncentring=uncentring,
             unit=unit,
-            given_mean=mean,
+            given=given,
+            centres=centres,
+            pool=pool,
         )
 
     def at(self, phi: Array) -> Point:
@@ -73,7 +94,7 @@ class Objective:
             return each.sum(), each
 
         gradient, each = jax.grad(cost, has_aux=True)(phi)
-        return Point(phi, each, gradient)
+        return Point(phi, each, gradient if self.tilt is None else gradient + self.tilt)
 
     def costs(self, phi: Array) -> Array:
         return costs(self.coordinates.theta(phi), self.problem, self.loss)
@@ -83,8 +104,23 @@ class Objective:
         return lambda direction: self.coordinates.gradient(product(self.coordinates.theta(direction)))
 
     def on(self, rows: Problem) -> "Objective":
-        """The same objective on some of its rows."""
-        return replace(self, problem=rows)
+        """The same function of φ, on other rows as they came."""
+        centres = self.centres and isinstance(rows.X, Array)
+        return Objective.of(rows, self.loss, self.given, self.precondition, centres)
+
+    def part(self, first: Array, count: int) -> "Objective":
+        """On some of its own rows, with the same total weight."""
+        rows = (self.problem.X, self.problem.y, self.problem.weights)
+        X, y, weights = jax.tree.map(
+            lambda values: jax.lax.dynamic_slice_in_dim(values, first, count, allow_negative_indices=False), rows
+        )
+        return replace(self, problem=self.problem._replace(X=X, y=y, weights=weights))
+
+    def tilted(self, tilt: Array) -> "Objective":
+        return replace(self, tilt=tilt)
+
+    def validation_cost(self, phi: Array) -> Array | None:
+        return None if self.validation is None else self.cost(self.on(self.validation).costs(phi))
 
     def error(self, phi: Array, residual: Array, may_be_flat: bool, exactly: bool = False) -> Array:
         """The Newton step is the error in θ. The squared loss's is cheap, and stands in for any other's until asked."""
@@ -96,7 +132,7 @@ class Objective:
             step = preconditioner.whitened.theta(whitened)
         if may_be_flat and self.precondition != "whiten":
             theta = preconditioner.least_norm(theta)  # a start's flat part must not make the error look small
-        as_given = preconditioner._replace(mean=self.given_mean)
+        as_given = preconditioner._replace(mean=self.given.mean)
         error = relative_error(self.uncentring.theta(step), self.uncentring.theta(theta), as_given)
         return jnp.where(jnp.isnan(error), jnp.inf, error)
 

@@ -9,9 +9,9 @@ import numpy as np
 from gradfit.core.arrays import Array
 from gradfit.core.history import History
 
-StatusName: TypeAlias = Literal["running", "converged", "max_steps", "cost_change", "stalled", "diverged"]
+StatusName: TypeAlias = Literal["running", "converged", "max_steps", "cost_change", "stalled", "diverged", "validation"]
 NAMES: tuple[StatusName, ...] = get_args(StatusName)
-RUNNING, CONVERGED, MAX_STEPS, COST_CHANGE, STALLED, DIVERGED = range(len(NAMES))
+RUNNING, CONVERGED, MAX_STEPS, COST_CHANGE, STALLED, DIVERGED, VALIDATION = range(len(NAMES))
 
 
 @jax.tree_util.register_dataclass
@@ -59,6 +59,7 @@ class Result(NamedTuple):
     history: History | None
     learning_rate: Array | None = None  # as given or chosen; None if the method has no constant one
     momentum: Array | None = None
+    best_step: Array | None = None  # that of `theta`, with stop="validation"
 
     @property
     def converged(self) -> Array:

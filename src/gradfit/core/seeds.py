@@ -1,5 +1,7 @@
 """A seed is a whole number or a JAX key. `jax.random.key(3)` and 3 are the same seed."""
 
+import numbers
+from collections.abc import Iterable
 from typing import TypeAlias
 
 import jax
@@ -36,3 +38,14 @@ def fixed_normals(like: Array) -> jax.Array:
 def as_integer(seed: Seed) -> int:
     high, low = jax.device_get(key_words(seed)).tolist()
     return int(high * 2**32 + low)
+
+
+def listed_seeds(seeds: object) -> list[int]:
+    """From a count, or from the seeds themselves."""
+    if isinstance(seeds, numbers.Integral):
+        check_count("seeds", seeds, 1)
+        return list(range(seeds))
+    listed = [as_integer(seed) for seed in seeds] if isinstance(seeds, Iterable) else []
+    if not listed:
+        raise ValueError(f"seeds must be a count, or one or more whole numbers; not {seeds!r}")
+    return listed

@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from gradfit.core import validation
 from gradfit.core.arrays import Array, absolute
 from gradfit.core.methods import Method, Tuning
 from gradfit.core.objective import Objective, Point
-from gradfit.core.result import CONVERGED, COST_CHANGE, DIVERGED, MAX_STEPS, RUNNING, STALLED
-from gradfit.core.task import Recipe, Settings
+from gradfit.core.result import CONVERGED, COST_CHANGE, DIVERGED, MAX_STEPS, RUNNING, STALLED, VALIDATION
+from gradfit.core.task import Recipe, Settings, StopName
 
 GAIN = 0.99  # an error that falls below this share of its best is progress, and not rounding
 BLOWN_UP = 1e3  # times the first cost: enough to show in a plot, and more than a stable run ends with
@@ -30,6 +31,7 @@ class Verdict(NamedTuple):
     last_gain: Array  # the step at which the cost or the error last improved
     rises: Array  # of the cost, in a row
     cost_change: Array  # in the last step
+    best: validation.Best | None  # with stop="validation"
 
 
 def default_tol(dtype: DTypeLike) -> float:
@@ -37,8 +39,8 @@ def default_tol(dtype: DTypeLike) -> float:
     return 1e-10 if dtype == np.float64 else 1e-4
 
 
-def before_the_start(dtype: DTypeLike) -> Verdict:
-    zero, infinity = jnp.int32(0), jnp.full((), jnp.inf, dtype)
+def before_the_start(phi: Array, stop: StopName) -> Verdict:
+    zero, infinity = jnp.int32(0), jnp.full((), jnp.inf, phi.dtype)
     return Verdict(
         status=jnp.int32(RUNNING),
         error=infinity,
@@ -48,6 +50,7 @@ def before_the_start(dtype: DTypeLike) -> Verdict:
         last_gain=zero,
         rises=zero,
         cost_change=infinity,
+        best=validation.none_yet(phi) if stop == "validation" else None,
     )
 
 
@@ -75,7 +78,8 @@ def judge(
     change = absolute(objective.cost(point.costs - previous.costs))
     settled = recipe.stop == "cost_change" and (tol > 0) & _has_settled(method, tol, step, change, error, before)
     # A rate that the user chose gets all of its steps: a schedule may yet change its fortunes.
-    stalled = method.chooses_rate and (tol > 0) & (step - before.last_gain > method.patience + before.last_gain // 2)
+    patience = float(method.patience * method.steps_per_epoch(objective)) + before.last_gain // 2
+    stalled = method.chooses_rate and recipe.stop != "validation" and (tol > 0) & (step - before.last_gain > patience)
     exhausted = step >= settings.max_steps
     if method.carries_gradient or not objective.loss.is_quadratic:  # the error was only an estimate
         is_ending = has_converged(error) | settled | stalled | exhausted
@@ -89,11 +93,17 @@ def judge(
         has_no_derivative = jnp.isfinite(point.costs).all() & ~jnp.isfinite(point.gradient).all()
         diverged, error = diverged | has_no_derivative, jnp.where(has_no_derivative, jnp.nan, error)
 
+    has_peaked: Array | bool = False
+    if before.best is not None and (held_out := objective.validation_cost(point.phi)) is not None:
+        best = validation.updated(before.best, point.phi, held_out, step, tol)
+        verdict, has_peaked = verdict._replace(best=best), (tol > 0) & validation.has_stopped_falling(best, step)
+
     status = jnp.int32(RUNNING)
     for holds, ending in (  # a later ending overrides an earlier one
         (exhausted, MAX_STEPS),
         (stalled, STALLED),
         (settled, COST_CHANGE),
+        (has_peaked, VALIDATION),
         (has_converged(error), CONVERGED),
         (diverged, DIVERGED),
     ):
@@ -112,7 +122,7 @@ def _has_settled(method: Method, tol: Array, step: Array, change: Array, error: 
 def _remembering(before: Verdict, step: Array, point: Point, previous: Point, error: Array, change: Array) -> Verdict:
     cost, has_gained = point.costs.sum(), error < GAIN * before.best_error
     return before._replace(
-        first_cost=jnp.where(step == 0, cost, before.first_cost),
+        first_cost=jnp.where(jnp.isinf(before.first_cost), cost, before.first_cost),
         best_cost=jnp.minimum(cost, before.best_cost),
         best_error=jnp.where(has_gained, error, before.best_error),
         last_gain=jnp.where(has_gained | (cost < before.best_cost), step, before.last_gain),

@@ -1,16 +1,17 @@
 """What defines a run, split by whether a change to it recompiles."""
 
+from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
 from gradfit.core.arrays import Array, namespace
 from gradfit.core.cost import Problem
 from gradfit.core.losses import Loss
 from gradfit.core.methods import Method, Tuning
-from gradfit.core.objective import Objective
+from gradfit.core.objective import Objective, Pool
 from gradfit.core.preconditioner import Precondition, Preconditioner
 from gradfit.core.start import Start, typical_deviation
 
-StopName: TypeAlias = Literal["error", "cost_change"]
+StopName: TypeAlias = Literal["error", "cost_change", "validation"]
 
 
 class Recipe(NamedTuple):
@@ -22,7 +23,7 @@ class Recipe(NamedTuple):
     start: Start
     stop: StopName
     history_points: int
-    on_rows: bool = False  # whether each step reads the rows, and not a compressed problem
+    on_rows: bool = False  # whether the cost is that of the rows, and not of a compressed problem
     centres: bool = True  # whether to subtract the means from X itself, which copies it
     may_be_flat: bool = True  # whether the bowl may have flat directions
 
@@ -34,6 +35,7 @@ class Settings(NamedTuple):
     tol: Array
     max_steps: Array
     theta0: Array | None
+    first_step: Array  # of this call; a resumed run has taken some already
 
 
 class Task(NamedTuple):
@@ -42,9 +44,12 @@ class Task(NamedTuple):
     problem: Problem
     preconditioner: Preconditioner
     settings: Settings
+    pool: Pool | None = None  # for mini-batches
+    validation: Problem | None = None
 
     def objective(self, recipe: Recipe) -> Objective:
-        return Objective.of(self.problem, recipe.loss, self.preconditioner, recipe.precondition, recipe.centres)
+        objective = Objective.of(self.problem, recipe.loss, self.preconditioner, recipe.precondition, recipe.centres)
+        return replace(objective, pool=self.pool or objective.pool, validation=self.validation)
 
 
 def for_the_rows(preconditioner: Preconditioner, rows: Problem, loss: Loss) -> Preconditioner:

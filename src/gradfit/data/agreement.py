@@ -13,7 +13,16 @@ from gradfit.data.tables.selection import as_names
 from gradfit.options import DEFAULTS, Options
 from gradfit.programs import compiled
 
-_OWN = ("weights", "target", "features", "missing", "device", "progress", "history")  # compared apart, or not at all
+_OWN = (
+    "weights",
+    "target",
+    "features",
+    "missing",
+    "device",
+    "progress",
+    "history",
+    "resume",
+)  # compared apart, or not at all
 _TRIAL_STEPS = 10_000  # far enough to see most schedules decay
 
 

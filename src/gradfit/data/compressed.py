@@ -50,7 +50,7 @@ class Compressed:
             return NotImplemented
         schema = merged_schema(self.schema, other.schema)
         check_factor_size(len(self.factor) + len(other.factor), len(schema.terms) if schema else self.features)
-        a, b = self._recoded(schema), other._recoded(schema)
+        a, b = self.recoded(schema), other.recoded(schema)
         if (a.features, len(a.origin)) != (b.features, len(b.origin)):
             raise ValueError(
                 f"the parts have different columns: {a.features} in X and {len(a.origin) - a.features} in y, "
@@ -80,7 +80,7 @@ class Compressed:
 
     def without_intercept(self) -> "Compressed":
         """In the columns that a fit with no intercept takes."""
-        recoded = self._recoded(self.schema and self.schema.without_intercept())
+        recoded = self.recoded(self.schema and self.schema.without_intercept())
         if recoded is self:
             return self
         return replace(recoded, factor=by_qr(recoded.factor, recoded.features), inverse=None)
@@ -100,7 +100,7 @@ class Compressed:
         header.update(schema=Schema.from_dict(header["schema"]), omissions=Omissions(**header["omissions"]))
         return cls(**header, **{name: arrays[name] for name in _ARRAYS})
 
-    def _recoded(self, schema: Schema | None) -> "Compressed":
+    def recoded(self, schema: Schema | None) -> "Compressed":
         own, n = self.schema, self.features
         if own is None or schema is None or own == schema:
             return self

@@ -117,6 +117,12 @@ class Rows:
         weights = None if self.weights is None else _host_rows(self.weights, span)
         return _host_rows(self.X, span), _host_rows(self.y, span), weights
 
+    def part(self, start: int, stop: int) -> "Rows":
+        """Some rows, dense and on the host. What was left out of all of them counts against the first part."""
+        X, y, weights = self.block(start, stop)
+        omissions = Omissions() if start else self.omissions
+        return replace(self, X=X, y=y, weights=weights, omissions=omissions, first_row=self.first_row + start)
+
     def on_device(self, start: int, stop: int, device: Any = None) -> tuple[jax.Array, jax.Array, jax.Array | None]:
         weights = None if self.weights is None else take_rows(self.weights, start, stop, device)
         return take_rows(self.X, start, stop, device), take_rows(self.y, start, stop, device), weights

@@ -26,6 +26,7 @@ from gradfit.options import Columns, Missing
 
 Data: TypeAlias = Rows | Stream | Compressed
 DataLike: TypeAlias = ArrayLike | os.PathLike[str] | Iterable[Any] | Compressed | Rows  # what a user may pass as X
+ValidationLike: TypeAlias = tuple[Any, ...] | DataLike
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ class Source:
     device: Any = None
     intercept: bool = True
 
-    def open(self, revisited: bool = False) -> Data:
-        """`revisited` asks for rows in memory, for a method that needs more than one pass."""
+    def open(self, revisited: bool = False, may_arrive: bool = False) -> Data:
+        """`revisited` asks for rows in memory. With `may_arrive`, many rows, or an iterator's, stay a stream."""
         check_choice("missing", self.missing, (None, "drop", "raise"))
         if isinstance(self.X, Rows):  # checked and named by the estimator
             return replace(self.X, device=self.device)
@@ -51,7 +52,7 @@ class Source:
                 raise ValueError("compressed data holds only the squared loss over all rows; pass the rows")
             self._refuse("compressed data", "y", "weights", "target", "features")
             return self.X if self.intercept else self.X.without_intercept()
-        if self._is_table:
+        if self.is_table:
             stream = Stream(self._table_rows, rereadable=True)
         elif self.y is not None:
             self._refuse("arrays", "target", "features")
@@ -69,6 +70,9 @@ class Source:
         if not revisited:
             whole = stream.whole_if_small()
             return stream if whole is None else whole
+        if may_arrive:
+            whole = stream.whole_if_moderate() if stream.rereadable else None
+            return stream if whole is None else whole
         if not stream.rereadable:
             raise ValueError(
                 "this needs more than one pass over the rows, and an iterator can be read only once; "
@@ -77,7 +81,7 @@ class Source:
         return stream.load()
 
     @property
-    def _is_table(self) -> bool:
+    def is_table(self) -> bool:
         """A series is a frame of one column, except that one of numbers needs no reading."""
         return is_table(self.X) or (is_series(self.X) and self.y is not None and not holds_numbers(self.X))
 
@@ -111,7 +115,7 @@ class Source:
                 if not (is_table(chunk) or (isinstance(chunk, tuple | list) and len(chunk) in (2, 3))):
                     raise ValueError("with no y, each item of X must be (X, y), (X, y, weights) or a data frame")
                 source = replace(self, **dict(zip(("X", "y", "weights"), parts, strict=False)))
-                if source._is_table:
+                if source.is_table:
                     yield from (rows.copy() for rows in source._table_rows())
                     continue
                 rows = source._array_rows(seen)

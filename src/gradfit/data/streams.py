@@ -14,11 +14,14 @@ from gradfit.data.compression import compress_chunk
 from gradfit.data.rows import Rows
 from gradfit.data.schema import NO_TERMS, Schema, merged_schema
 from gradfit.limits import MAX_COLUMNS, MAX_LOADED_BYTES, check_factor_size
+from gradfit.options import DEFAULT_BATCH
 from gradfit.progress import progress_bar
 
 _GROUP_VALUES = 2**20  # fewer are compressed so quickly that the overhead of each group would show
 _ROWS_PER_COLUMN = 8  # merging two factors costs about as much as compressing four rows for each column
 _MOST_GROUP_VALUES = 2**25  # 256 MB, however wide the rows
+_MODERATE_VALUES = 2**25  # up to here, mini-batches are drawn from all of a stream's rows
+_WINDOW_VALUES = 2**21  # and past it from this many at a time: 16 MB
 
 
 class Stream:
@@ -49,6 +52,33 @@ class Stream:
         self._begun = itertools.chain((head.pop(0) for _ in range(len(head))), groups)
         return None
 
+    def whole_if_moderate(self) -> Rows | None:
+        """All the rows, if they take little memory. Otherwise what was read is kept for the first pass."""
+        groups, head, extent = iter(self), [], _Extent()
+        for rows in groups:
+            head.append(rows)
+            extent.add(rows)
+            if max(extent.rows, self._total or 0) * extent.width > _MODERATE_VALUES:
+                self._begun = itertools.chain((head.pop(0) for _ in range(len(head))), groups)
+                return None
+        self._begun = iter(head)
+        return self.load()
+
+    def windows(self, batch_size: int | None) -> Iterator[Rows]:
+        """The rows in dense parts of whole batches, whatever their chunks were. Only the last may be shorter."""
+        waiting: list[Rows] = []
+        size = filled = 0
+        for rows in _within_column_limit(self):
+            size, start = size or _window_rows(rows, int(batch_size or DEFAULT_BATCH)), 0
+            while not start or start < len(rows):
+                waiting.append(rows.part(start, start + size - filled))
+                start, filled = start + size - filled, filled + len(waiting[-1])
+                if filled == size:
+                    yield _joined(waiting)
+                    waiting, filled = [], 0
+        if waiting:
+            yield _joined(waiting)
+
     def compressed_parts(self, progress: bool | None) -> Iterator[Compressed]:
         """Each group is compressed in the background while the next is read.
 
@@ -74,7 +104,7 @@ class Stream:
             if 8 * extent.rows * extent.width > MAX_LOADED_BYTES:
                 raise ValueError(
                     f"this needs the rows in memory, and they pass the limit of {MAX_LOADED_BYTES / 2**30:g} GiB; "
-                    "pass arrays, or fit the squared loss compressed and without mini-batches, which takes one pass"
+                    "pass arrays. The squared loss streams when compressed, and in mini-batches at a rate of yours"
                 )
         if not parts:
             raise ValueError("there are no rows to fit")
@@ -95,6 +125,11 @@ class _Extent:
         self.rows += len(rows)
         self.features = len(self._schema.terms) if self._schema else rows.features
         self.width = self.features + rows.y.shape[1]
+
+
+def _window_rows(rows: Rows, batch_size: int) -> int:
+    size = max(_WINDOW_VALUES // rows.width, min(_ROWS_PER_COLUMN * rows.features, _MOST_GROUP_VALUES // rows.width))
+    return max(size // batch_size, 1) * batch_size
 
 
 def _within_column_limit(groups: Iterable[Rows]) -> Iterator[Rows]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gradfit.core.checkpoint import Checkpoint
 from gradfit.core.history import History
 from gradfit.core.result import StatusName
 from gradfit.data.schema import Omissions, Schema
@@ -28,6 +29,9 @@ class Fitted:
     learning_rate: float | None = field(default=None, repr=False)  # as given or chosen, if the method has one
     momentum: float | None = field(default=None, repr=False)
     is_compressed: bool | None = field(default=None, repr=False)  # whether the steps ran on compressed rows
+    batch_size: int | None = field(default=None, repr=False)  # as given or chosen; None without mini-batches
+    best_step: int | None = field(default=None, repr=False)  # that of `theta`, with stop="validation"
+    checkpoint: Checkpoint | None = field(default=None, repr=False)  # for `resume`; it is never saved
 
     @property
     def intercept(self) -> Any:

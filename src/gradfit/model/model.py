@@ -104,16 +104,15 @@ class Model(Fitted):
         return replace(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
-        """Shares the evidence, which never changes and may refer to rows too large to copy."""
-        return replace(
-            self, **{name: deepcopy(value, memo) for name, value in vars(self).items() if name != "evidence"}
-        )
+        """Shares the evidence and the checkpoint, which never change and may refer to rows too large to copy."""
+        own = {name: value for name, value in vars(self).items() if name not in ("evidence", "checkpoint")}
+        return replace(self, **deepcopy(own, memo))
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled model, like a saved one, leaves the training rows behind."""
         evidence = self.evidence
         saved = Saved(evidence.quality, evidence.uncertainty, evidence.condition, evidence.curvature)
-        return {**vars(self), "evidence": saved}
+        return {**vars(self), "evidence": saved, "checkpoint": None}
 
     def _as_features(self, X: Any) -> Any:
         if type(X) is np.ndarray:  # entering the settings would take longer than a small prediction

@@ -15,14 +15,14 @@ from gradfit.limits import MAX_SAVED_COLUMNS
 from gradfit.model.evidence import Quality, Saved, Uncertainty
 
 _FORMAT, _VERSION = "gradfit-model", 2
-_SINCE_VERSION_2 = ("learning_rate", "momentum", "is_compressed")
+_SINCE_VERSION_2 = ("learning_rate", "momentum", "is_compressed", "batch_size", "best_step")
 
 
 def write(path: str | os.PathLike[str], state: dict[str, Any]) -> None:
     quality, uncertainty, condition, curvature = state["evidence"]
     if len(state["theta"]) - 1 > MAX_SAVED_COLUMNS:
         uncertainty = uncertainty._replace(root=None)
-    fields = {name: value for name, value in state.items() if name != "evidence"}
+    fields = {name: value for name, value in state.items() if name not in ("evidence", "checkpoint")}
     fields.update(schema=state["schema"] and asdict(state["schema"]), omissions=asdict(state["omissions"]))
     fields.update(history=state["history"] and state["history"]._asdict(), dtype=state["theta"].dtype.name)
     fields.update(quality=quality._asdict(), uncertainty=uncertainty._asdict(), condition=condition)
@@ -68,7 +68,9 @@ def _fields(model: dict[str, Any]) -> dict[str, Any]:
         least, greatest = model["curvature"]
         curvature = float(least), float(greatest)
     if history is not None:
-        history = History(array(history["step"], np.int32), array(history["theta"]), array(history["cost"]))
+        history = History(
+            **{name: array(values, np.int32 if name == "step" else np.float64) for name, values in history.items()}
+        )
     return {
         **{name: model[name] for name in ("steps", "status", "method", "rows", "has_intercept")},
         **{name: model.get(name) for name in _SINCE_VERSION_2},

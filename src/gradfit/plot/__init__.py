@@ -2,11 +2,12 @@
 
 from gradfit.plot.benchmarks import conditioning, progress, scaling
 from gradfit.plot.bowl import contours, surface
-from gradfit.plot.curves import convergence, sweep
+from gradfit.plot.curves import convergence
 from gradfit.plot.derivatives import verify
 from gradfit.plot.panels import animate, overview
 from gradfit.plot.points import fit, residuals
 from gradfit.plot.spread import bands
+from gradfit.plot.sweeps import grid, sweep
 
 __all__ = [
     "animate",
@@ -15,6 +16,7 @@ __all__ = [
     "contours",
     "convergence",
     "fit",
+    "grid",
     "overview",
     "progress",
     "residuals",

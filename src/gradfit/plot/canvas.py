@@ -134,15 +134,18 @@ class Runs:
         self.models = list(given.values() if isinstance(given, Mapping) else given)
         if not self.models or not all(isinstance(model, Model) for model in self.models):
             raise ValueError("models must be a Model, or a sequence or a dictionary of one or more")
-        self.paths, self.is_many = [m.history for m in self.models if m.history], len(given) > len(PALETTE)
+        self.paths = [model.history for model in self.models if model.history]
         if len(self.paths) < len(given):
             raise ValueError("this plot needs the path: pass history=True to fit, with a method that descends")
         values = given.learning_rates if isinstance(given, Sweep) else np.arange(1, len(given) + 1)
         is_log = isinstance(given, Sweep) and max(values) > _LOG_RATIO * min(values)
         self.shades = cm.ScalarMappable((colors.LogNorm if is_log else colors.Normalize)(), "viridis")
-        shades = zip(self.models, self.shades.to_rgba(values) if self.is_many else PALETTE, strict=False)
+        self.is_many = len(values) > len(PALETTE)
+        self.colors: list[Any] = list(self.shades.to_rgba(values) if self.is_many else PALETTE)
+        seeds = len(given.seeds) if isinstance(given, Sweep) else 1  # a sweep's runs at one rate share its colour
         self.styles: list[dict[str, Any]] = [
-            {"color": color, "linestyle": "--" if blew_up(model) else "-"} for model, color in shades
+            {"color": self.colors[at // seeds % len(values)], "linestyle": "--" if blew_up(model) else "-"}
+            for at, model in enumerate(self.models)
         ]
 
     def explain(self, ax: Any, more: Sequence[tuple[str, dict[str, Any]]] = (), **place: Any) -> None:
@@ -152,7 +155,7 @@ class Runs:
             bar = ax.figure.colorbar(self.shades, ax=ax, format="%g", pad=0.12 if ax.name == "3d" else 0.03)
             bar.set_label("learning rate" if isinstance(given, Sweep) else "run")
         elif more or len(given) > 1 or not isinstance(given, list):
-            names = [f"rate {rate:.4g}" for rate in given.learning_rates] if isinstance(given, Sweep) else names
+            names = [f"rate {model.learning_rate:.4g}" for model in given] if isinstance(given, Sweep) else names
             labels = zip(given if isinstance(given, Mapping) else names, self.models, self.styles, strict=True)
             entries = [(name if run.converged else f"{name}: {run.status}", style) for name, run, style in labels]
-            legend(ax, [*entries, *more], **place)
+            legend(ax, [*(dict(entries).items() if isinstance(given, Sweep) else entries), *more], **place)

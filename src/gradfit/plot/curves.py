@@ -23,7 +23,7 @@ from gradfit.plot.canvas import (
 from gradfit.studies.rates import known_rate
 from gradfit.studies.sweep import Sweep
 
-_MOST_RISE = 30  # times the starting cost; a run that blows up leaves the frame there
+MOST_RISE = 30  # times the starting cost; a run that blows up leaves the frame there
 
 
 def convergence(
@@ -42,7 +42,7 @@ def convergence(
         minimum: the least possible cost. With it, linear convergence is a straight line.
         optimum: θ*, to draw ‖θ − θ*‖ / ‖θ*‖ in place of the cost.
         population: synthetic data, to draw its excess risk in place of the cost.
-        theory: whether to draw each method's known rate, which is for steps on all the rows, not on mini-batches.
+        theory: whether to draw each method's known rate. Mini-batches and averages have none.
         ax: where to draw. Left out, in a new figure.
 
     >>> import gradfit
@@ -60,8 +60,8 @@ def convergence(
     measure: Measure = "error" if optimum is not None else "cost" if population is None else "excess_risk"
     runs, chart, in_view = Runs(models), Chart(ax), []
     ax, curves = chart.ax, [_along(path, minimum, optimum, population) for path in runs.paths]
-    for model, (_, _, cost), curve in zip(runs.models, runs.paths, curves, strict=True):
-        in_view.append(curve[cost <= cost[0] + _MOST_RISE * abs(cost[0])] if blew_up(model) else curve)
+    for model, (_, _, cost, _), curve in zip(runs.models, runs.paths, curves, strict=True):
+        in_view.append(curve[cost <= cost[0] + MOST_RISE * abs(cost[0])] if blew_up(model) else curve)
     values, last = np.concatenate(in_view), max(model.steps for model in runs.models)
     low, high = values[values > 0].min(initial=np.inf), values.max()
     is_log = (minimum or values.min() >= 0) and high > 10 * low
@@ -85,16 +85,6 @@ def convergence(
         notes = [f"stable below rate {models.stable_rate:.4g}"] if np.isfinite(models.stable_rate) else []
         notes.append(f"{sum(map(blew_up, models))} of {len(models)} blew up (dashed)")
     return finish(ax, "step", "cost" if measure == "cost" and not minimum else MEASURES[measure], notes=notes)
-
-
-def sweep(result: Sweep, *, minimum: float = 0.0, ax: Axes | None = None) -> Figure:
-    """`convergence` for each learning rate in the result of `gradfit.sweep`.
-
-    >>> import gradfit
-    >>> len(sweep(gradfit.sweep([1, 2, 3], [3, 5, 7], [0.1, 1.0])).axes[0].lines)
-    2
-    """
-    return convergence(result, minimum=minimum, ax=ax)
 
 
 def _along(path: History, minimum: float, optimum: ArrayLike | None, population: Synthetic | None) -> np.ndarray:

@@ -100,7 +100,7 @@ def animate(
     if not os.fspath(path).lower().endswith(".gif"):
         raise ValueError(f"an animation is saved as a GIF, so its path must end in .gif, unlike {path}")
     bowl = Bowl(model, X, y, parameters, target, weights=weights, l2=l2, loss=loss)
-    figure, (steps, thetas, costs) = _descent(model, bowl), bowl.runs.paths[0]
+    figure, (steps, thetas, costs, _) = _descent(model, bowl), bowl.runs.paths[0]
     # For each panel, what its marker shows at each point of the path.
     tracks: list[Any] = [bowl.paths[0][:, :, None], np.transpose([steps, costs])[:, :, None]]
     if len(model.coef) == 1:

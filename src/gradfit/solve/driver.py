@@ -4,20 +4,22 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import numpy as np
 
-from gradfit.core import loop
-from gradfit.core.arrays import Array
+from gradfit.core.arrays import as_step
+from gradfit.core.checkpoint import Checkpoint
 from gradfit.core.loop import State
+from gradfit.core.objective import Place
 from gradfit.core.result import RUNNING, Result
 from gradfit.core.task import Recipe, Task
-from gradfit.programs import compiled
 from gradfit.progress import progress_bar
+from gradfit.solve import runs
 from gradfit.solve.padding import trimmed, with_more_columns
+
+Report: TypeAlias = Callable[[int, str], None]
 
 _STRETCH_SECONDS = 0.2  # the longest that Ctrl-C should wait
 _FIRST_STRETCH_WORK = 2e7  # multiplications: some hundredths of a second
@@ -38,46 +40,57 @@ class Watcher(Protocol):
 WATCHER: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 
-def drive(recipe: Recipe, task: Task, progress: bool | None) -> Result:
-    """The end of the run as NumPy arrays. An array of learning rates gives one run for each, along a first axis."""
-    features, is_brief = len(task.preconditioner.mean), _is_brief(recipe, task)
+class Run(NamedTuple):
+    """A result, and what it takes to go on from it."""
+
+    result: Result
+    state: State | None = None  # None where θ is all that the method remembers
+    place: Place = Place()
+
+
+def drive(recipe: Recipe, task: Task, progress: bool | None, resume: Checkpoint | None = None) -> Run:
+    """The result is of NumPy arrays."""
+    features, is_brief, state = len(task.preconditioner.mean), _is_brief(recipe, task), None
     task = with_more_columns(recipe, in_dtype(task), is_brief)
-    if is_brief:  # one call, and so a third of the overhead
-        result = _run(recipe, task)
+    if is_brief and not resume:  # one call, and so a third of the overhead
+        result = runs.whole(recipe, task)
     else:
         watcher = WATCHER.get()
         with progress_bar(progress, "steps", int(task.settings.max_steps)) as report:
-            for _, result in stretches(recipe, task, pauses=watcher.pauses if watcher else ()):
+            for state, result in stretches(recipe, task, pauses=watcher.pauses if watcher else (), resume=resume):  # noqa: B007
                 report(int(np.asarray(result.steps).max()), f"error {np.asarray(result.error).max():.1e}")
                 if watcher:
                     watcher.see(result)
-    return trimmed(jax.tree.map(np.asarray, result), features)
+    place = task.pool.place if task.pool else Place()
+    return Run(trimmed(jax.tree.map(np.asarray, result), features), None if is_brief else state, place)
 
 
 def drive_quietly(recipe: Recipe, task: Task) -> Result:
-    return drive(recipe, task, progress=False)
-
-
-def stable_rate(recipe: Recipe, task: Task) -> float:
-    """Apart from the run, since few runs need it, and with batches it costs a pass over the rows."""
-    return float(_stable_rate(recipe, with_rate(in_dtype(task), None)))
+    return drive(recipe, task, progress=False).result
 
 
 def stretches(
-    recipe: Recipe, task: Task, longest: int = 2**30, pauses: Sequence[int] = ()
+    recipe: Recipe, task: Task, longest: int = 2**30, pauses: Sequence[int] = (), resume: Checkpoint | None = None
 ) -> Iterator[tuple[State, Result]]:
     """The state and the result so far, every so often. A compiled loop can't be interrupted, so stretches are short."""
     task = jax.tree.map(lambda values: jax.device_put(values) if np.size(values) > _PLACED_VALUES else values, task)
-    state = _start(recipe, task)
+    if resume:
+        state, result = runs.resume(recipe, task, resume.state)
+        yield state, result
+    else:
+        state = runs.start(recipe, task)
     work = math.prod(task.problem.X.shape) * state.step.size + _STEP_OVERHEAD
-    length, until = 1.0 if recipe.method.in_batches else max(_FIRST_STRETCH_WORK / work, 1), 0
+    length = 1.0 if recipe.method.in_batches else max(_FIRST_STRETCH_WORK / work, 1)
     while (np.asarray(state.verdict.status) == RUNNING).any():
-        planned = min(until + min(int(length), longest), int(task.settings.max_steps))
+        step = max(int(np.asarray(state.step).max()), 0)
+        planned = min(step + min(int(length), longest), int(task.settings.max_steps))
         until = min([planned, *pauses[:1]])
-        pauses = [pause for pause in pauses if pause > until]
         began = time.perf_counter()
-        state, result = jax.block_until_ready(_advance(recipe, task, state, np.full(state.step.shape, until, np.int32)))
+        state, result = jax.block_until_ready(runs.advance(recipe, task, state, as_step(until)))
+        reached = int(np.asarray(state.step).max())  # a stride may go past `until`
+        pauses = [pause for pause in pauses if pause > reached]
         if until == planned:  # the time of a stretch that was cut short says nothing of a whole one
+            length = max(length, reached - step)
             length = max(length * min(_STRETCH_SECONDS / (time.perf_counter() - began), _STRETCH_GROWTH), 1)
         yield state, result
 
@@ -99,40 +112,3 @@ def _is_brief(recipe: Recipe, task: Task) -> bool:
     is_newton = recipe.precondition == "whiten" and recipe.loss.is_quadratic and recipe.method.chooses_rate
     is_plain = recipe.method.is_linear and not recipe.method.in_batches
     return is_newton and is_plain and bool(task.settings.tol > 0)
-
-
-def with_rate(task: Task, rate: Array | None) -> Task:
-    return task._replace(settings=task.settings._replace(tuning=task.settings.tuning._replace(learning_rate=rate)))
-
-
-def _for_each_rate(function: Callable[..., Any], recipe: Recipe, task: Task, *arguments: Any) -> Any:
-    """In turn, so that the rows' residuals are held once, and a finished run costs nothing."""
-    rates = task.settings.tuning.learning_rate
-    if rates is None or rates.ndim == 0:
-        return function(recipe, task, *arguments)
-    return jax.lax.map(lambda each: function(recipe, with_rate(task, each[0]), *each[1:]), (rates, *arguments))
-
-
-_run = compiled(loop.run, static=1)
-
-
-@partial(compiled, static=1)
-def _start(recipe: Recipe, task: Task) -> State:
-    return _for_each_rate(loop.start, recipe, task)
-
-
-@partial(compiled, static=1)
-def _advance(recipe: Recipe, task: Task, state: State, until: Array) -> tuple[State, Result]:
-    rates = task.settings.tuning.learning_rate
-    if rates is None or rates.ndim == 0 or not np.ndim(task.problem.ones):
-        return _for_each_rate(loop.advance, recipe, task, state, until)
-
-    def advance(rate: Array, state: State, until: Array) -> tuple[State, Result]:
-        return loop.advance(recipe, with_rate(task, rate), state, until, axis="rates")
-
-    return jax.vmap(advance, axis_name="rates")(rates, state, until)  # a compressed step is too small to run alone
-
-
-@partial(compiled, static=1)
-def _stable_rate(recipe: Recipe, task: Task) -> Array:
-    return recipe.method.stable_rate(task.objective(recipe), task.settings.tuning)

@@ -38,7 +38,14 @@ def _matrix(rows: Rows, dtype: Any) -> Matrix:
     X = rows.X
     if is_sparse(X):
         entries = X.tocoo()
-        return Sparse(entries.data.astype(dtype, copy=False), rows=entries.row, columns=entries.col, shape=X.shape)
+        return Sparse(
+            entries=entries.data.astype(dtype, copy=False),
+            rows=entries.row,
+            columns=entries.col,
+            shape=X.shape,
+            starts=X.indptr,
+            longest=int(np.diff(X.indptr).max()),
+        )
     if isinstance(X, jax.Array):
         X = placed_like(X, X)
     elif default_device() in cpu_devices() or not X.dtype.isnative:

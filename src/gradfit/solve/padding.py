@@ -46,13 +46,14 @@ def with_longer_products(problem: Problem) -> Problem:
 
 def with_more_columns(recipe: Recipe, task: Task, is_brief: bool) -> Task:
     """The task itself if padding would change its steps, or copy much."""
-    problem, preconditioner, settings = task
+    problem, preconditioner, settings = task.problem, task.preconditioner, task.settings
     X, root = problem.X, preconditioner.root
     if not (isinstance(X, np.ndarray) and root is not None and X.shape[1] <= _MOST_COLUMNS):
         return task
     is_compressed = np.ndim(problem.ones) > 0
     is_timed = recipe.on_rows and recipe.loss.is_quadratic  # the user asked for steps on these very rows
-    if not recipe.method.treats_entries_alike or recipe.method.in_batches or is_timed or X.size > 2 * _MOST_VALUES:
+    has_other_rows = task.pool is not None or task.validation is not None
+    if not recipe.method.treats_entries_alike or has_other_rows or is_timed or X.size > 2 * _MOST_VALUES:
         return task
 
     least = _LEAST_BRIEF_COLUMNS if is_brief else 1
@@ -72,7 +73,7 @@ def with_more_columns(recipe: Recipe, task: Task, is_brief: bool) -> Task:
         undetermined=_enlarged(preconditioner.undetermined, n + 1),
     )
     if settings.theta0 is not None:
-        settings = settings._replace(theta0=_enlarged(settings.theta0, n + 1, targets))
+        settings = settings._replace(theta0=_enlarged(settings.theta0, *settings.theta0.shape[:-2], n + 1, targets))
     return Task(problem, preconditioner, settings)
 
 

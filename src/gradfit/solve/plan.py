@@ -75,14 +75,14 @@ def expected_steps(condition: float) -> float:
 
 def _suits_one_call(shape: Shape, options: Options) -> bool:
     """Not a table: reading one outweighs the gain, and a command would wait for the longer compilation."""
-    is_usual = options.float_type is np.float64 and options.theta0 is None and not options.history
+    is_usual = options.float_type is np.float64 and options.theta0 is None and not options.keeps_history
     return is_usual and shape.kind in ("dense", "device") and shape.features <= ONE_CALL_COLUMNS and shape.targets == 1
 
 
 def _allowed_error(options: Options) -> float:
     if options.method == "normal":
         return NORMAL_EQUATION_ERROR
-    if is_refined(options) or options.needs_rows:  # the factor only preconditions
+    if is_refined(options) or options.costs_on_rows:  # the factor only preconditions
         return CORRECTABLE_ERROR
     allowed = uncorrected_error(options.float_type)
     return min(allowed, float(options.tol) / 10) if options.tol else allowed
@@ -91,7 +91,7 @@ def _allowed_error(options: Options) -> float:
 def _probe_steps(shape: Shape, options: Options, can_factor: bool) -> int:
     """As many as a factor would cost; 0 if the matrix-free route shouldn't be tried."""
     m, n = shape.rows, shape.features
-    if options.is_direct or options.precondition == "whiten" or options.is_batched:
+    if options.is_direct or options.precondition == "whiten":
         return 0
     least, most = PROBE_STEPS[0], max(PROBE_STEPS[1], int(options.max_steps or 0))
     if not can_factor:

@@ -1,15 +1,20 @@
 """From data and a plan to the problem that the loop runs on, and its preconditioner."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gradfit.core.arrays import absolute
+from gradfit.core.arrays import absolute, as_step
 from gradfit.core.cost import Problem
+from gradfit.core.losses import as_loss
 from gradfit.core.matrices import Sparse
+from gradfit.core.objective import Place, Pool
 from gradfit.core.preconditioner import Preconditioner, precondition
 from gradfit.core.result import Result
-from gradfit.core.task import Recipe, Task, for_the_rows
+from gradfit.core.seeds import Seed, key_words
+from gradfit.core.task import Recipe, Settings, Task, for_the_rows
 from gradfit.data.compressed import Compressed
 from gradfit.data.compression import compress_by_cholesky, compress_by_qr
 from gradfit.data.devices import cpu_devices, default_device
@@ -39,6 +44,15 @@ class Prepared(NamedTuple):
     fingerprint: Fingerprint | None = None
     host: HostProducts | None = None  # keeps the problem's X alive
     result: Result | None = None  # where one call both prepared and ran
+    pool: Problem | None = None  # the rows that mini-batches are drawn from
+    validation: Problem | None = None
+
+
+class Grid(NamedTuple):
+    """The runs of a sweep that share a compiled call."""
+
+    rates: np.ndarray
+    seeds: Sequence[Seed]
 
 
 def shape_of(data: Rows | Compressed, options: Options) -> Shape:
@@ -54,15 +68,21 @@ def shape_of(data: Rows | Compressed, options: Options) -> Shape:
     if not is_sparse(data.X):
         kind: Literal["dense", "table"] = "dense" if data.schema is None else "table"
         return Shape(kind if data.on_host else "device", data.used, data.features, targets=data.y.shape[1])
-    if options.is_batched:
-        raise ValueError("a sparse matrix is fitted with all its rows at each step; leave out batch_size")
     return Shape("sparse", data.used, data.features, data.X.nnz)
 
 
 def prepare(data: Rows | Compressed, plan: Plan, options: Options) -> Prepared | None:
     """None if the data turns out not to suit the plan."""
     if isinstance(data, Compressed):
-        return _factored(data, options)
+        return factored(data, options)
+    prepared = _for_the_cost(data, plan, options)
+    if prepared is None or not options.is_batched:
+        return prepared
+    is_on_hand = options.costs_on_rows and prepared.host is None
+    return prepared._replace(pool=prepared.problem if is_on_hand else _on_rows(data, options, in_place=False)[0])
+
+
+def _for_the_cost(data: Rows, plan: Plan, options: Options) -> Prepared | None:
     if plan.route == "matrix-free":
         return _matrix_free(data, plan, options)
     if plan.route == "qr":
@@ -78,8 +98,8 @@ def prepare(data: Rows | Compressed, plan: Plan, options: Options) -> Prepared |
         compressed = compress_by_cholesky(data, moments, plan.allowed_error, precision)
     if compressed is None:
         return None
-    prepared = _factored(compressed, options)
-    if not options.needs_rows:
+    prepared = factored(compressed, options)
+    if not options.costs_on_rows:
         return prepared
     # Rows of no weight would change the batches, and the time of a step that the user wants to measure.
     rows = data if options.is_batched or not options.compress else with_more_rows(data)
@@ -88,25 +108,71 @@ def prepare(data: Rows | Compressed, plan: Plan, options: Options) -> Prepared |
     return prepared._replace(problem=problem, host=host)
 
 
-def as_task(prepared: Prepared, options: Options, runs: int = 1) -> tuple[Recipe, Task]:
+def as_task(
+    prepared: Prepared, options: Options, grid: Grid | None = None, is_arriving: bool = False
+) -> tuple[Recipe, Task]:
     """What the loop is given."""
-    problem, preconditioner, has_factor = prepared.problem, prepared.preconditioner, prepared.compressed is not None
+    problem, has_factor = prepared.problem, prepared.compressed is not None
     assert problem is not None
+    preconditioner, rows = loop_preconditioner(prepared, options), len((prepared.pool or problem).y)
     shape = (len(preconditioner.mean) + 1, len(preconditioner.y_scale))
-    recipe = options.recipe(len(problem.y), shape[0] * shape[1] * runs, has_factor)
-    settings = options.settings(shape, options.float_type, options.step_limit(len(problem.y), has_factor))
+    recipe = options.recipe(rows, shape[0] * shape[1] * (len(grid.rates) * len(grid.seeds) if grid else 1), has_factor)
+    settings = options.settings(shape, options.float_type, options.step_limit(rows, has_factor, is_arriving))
     recipe = recipe._replace(may_be_flat=has_factor and bool(preconditioner.undetermined.any()))
-    if options.needs_rows or not has_factor:
-        preconditioner = for_the_rows(preconditioner, problem, recipe.loss)
+    if options.costs_on_rows or not has_factor:
         recipe = recipe._replace(
             centres=bool(_is_offset(preconditioner) and has_factor and not isinstance(problem.X, HostMatrix | Sparse))
         )
     if not has_factor and is_singular(preconditioner):
         if options.precondition is None and recipe.precondition == "scale":
             recipe = recipe._replace(precondition="centre")  # scaling would change which slopes have least norm
-        if options.is_automatic:
+        if options.is_automatic and not options.resume:
             settings = settings._replace(theta0=None)  # a start's flat part would stay for good
-    return recipe, Task(problem, preconditioner, settings)
+    place = Place() if is_arriving else _place(prepared, recipe, options)
+    return recipe, Task(
+        problem=problem,
+        preconditioner=preconditioner,
+        settings=_for_each_run(settings, shape, options, grid) if grid else settings,
+        pool=prepared.pool and Pool(prepared.pool, place),
+        validation=prepared.validation,
+    )
+
+
+def loop_preconditioner(prepared: Prepared, options: Options) -> Preconditioner:
+    if prepared.problem is None or (prepared.compressed is not None and not options.costs_on_rows):
+        return prepared.preconditioner
+    return for_the_rows(prepared.preconditioner, prepared.problem, as_loss(options.loss))
+
+
+def outline(prepared: Prepared) -> np.ndarray:
+    """A few numbers that tell these rows from others."""
+    found = prepared.preconditioner
+    return np.hstack([found.rows, found.mean, found.spread, found.y_scale])
+
+
+def _place(prepared: Prepared, recipe: Recipe, options: Options) -> Place:
+    """Where in the rows the run stands. With new rows, a resumed run begins an epoch."""
+    earlier = options.resume
+    if earlier is None:
+        return Place()
+    before, now = earlier.outline, outline(prepared)
+    if before.shape == now.shape and np.allclose(before, now, rtol=1e-9, atol=0):
+        return earlier.place
+    if earlier.state is not None and (recipe.precondition != "none" or recipe.method.chooses_rate):
+        raise ValueError(
+            "that run took its rate or its coordinates from its rows, so it can resume only on the same ones; "
+            "to start again from its theta, pass theta0=model.theta"
+        )
+    return Place(as_step(earlier.steps), as_step(max(earlier.steps, earlier.place.epoch)))
+
+
+def _for_each_run(settings: Settings, shape: tuple[int, int], options: Options, grid: Grid) -> Settings:
+    rates, seeds = grid.rates.astype(options.float_type), np.stack([key_words(seed) for seed in grid.seeds])
+    settings = settings._replace(tuning=settings.tuning._replace(learning_rate=rates, seed=seeds))
+    if settings.theta0 is None:
+        return settings
+    starts = [replace(options, seed=seed).start(shape, options.float_type) for seed in grid.seeds]
+    return settings._replace(theta0=np.stack(starts))  # type: ignore[arg-type]
 
 
 def is_singular(preconditioner: Preconditioner) -> bool:
@@ -124,7 +190,7 @@ def _is_quicker_in_place(rows: Rows, preconditioner: Preconditioner, options: Op
     return is_plain and rows.values >= _IN_PLACE_VALUES and not _is_offset(preconditioner)
 
 
-def _factored(compressed: Compressed, options: Options) -> Prepared:
+def factored(compressed: Compressed, options: Options) -> Prepared:
     factor, penalty = compressed.as_factor(), options.penalty
     if not penalty.is_absent:
         check_factor_size(factor.features, factor.features)

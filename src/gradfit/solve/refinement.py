@@ -1,13 +1,14 @@
 """Iterative refinement: Newton steps whose gradient comes from the rows, to win back what the factor lost."""
 
+import jax
 import numpy as np
 
 from gradfit.core.arrays import EPS, absolute, epsilon, power_of_two_above, reciprocal
+from gradfit.core.cost import total_cost
 from gradfit.core.doubled import Doubled
 from gradfit.core.error import finalise, relative_error, rounding_error, slope_size
 from gradfit.core.factor import FINAL_ERROR
-from gradfit.core.history import History
-from gradfit.core.preconditioner import Preconditioner
+from gradfit.core.history import History, joined
 from gradfit.core.result import CONVERGED, MAX_STEPS, Result, Status
 from gradfit.data.moments import find_origin
 from gradfit.data.residuals import gradient_and_mean_squares
@@ -28,10 +29,10 @@ def refine(result: Result, prepared: Prepared, rows: Rows | Stream | None, optio
     steps_left = int(options.step_limit()) - int(result.steps)
     if steps_left:
         with np.errstate(over="ignore", invalid="ignore"):  # the cost may overflow where theta doesn't
-            refined = _steps(result, rows, prepared.compressed.weight, prepared.preconditioner, options, steps_left)
+            refined = _steps(result, rows, prepared, options, steps_left)
         if refined.error <= result.error:  # not so under one vast weight, which drowns the other rows in any gradient
             result = refined
-    if result.status.name == "stalled" and result.steps == options.max_steps:
+    if result.status.name == "stalled" and options.max_steps is not None and result.steps == options.step_limit():
         return result._replace(status=Status(np.array(MAX_STEPS)))
     return result
 
@@ -45,10 +46,10 @@ def _is_worth_refining(result: Result, rows: Rows | Stream, options: Options) ->
     return rows.is_small or float(result.error) > FINAL_ERROR
 
 
-def _steps(
-    start: Result, rows: Rows | Stream, weight: float, preconditioner: Preconditioner, options: Options, most_steps: int
-) -> Result:
+def _steps(start: Result, rows: Rows | Stream, prepared: Prepared, options: Options, most_steps: int) -> Result:
     """Each step reads the rows once."""
+    assert prepared.compressed is not None
+    weight, preconditioner = prepared.compressed.weight, prepared.preconditioner
     theta = Doubled.of(np.asarray(start.theta, np.float64))
     floor = float(rounding_error(theta.high, preconditioner._replace(rounding=0.0)))
     is_small = isinstance(rows, Rows) and rows.is_small
@@ -83,8 +84,10 @@ def _steps(
 
     total, cost, history = start.steps + steps, costs.sum(), start.history
     if history is not None and steps:
-        last = (total, theta.high, cost)
-        history = History(*(np.concatenate([kept, np.array([new])]) for kept, new in zip(history, last, strict=True)))
+        held_out = None if prepared.validation is None else total_cost(theta.high, prepared.validation)
+        history = joined(
+            history, jax.tree.map(lambda value: np.array([value]), History(total, theta.high, cost, held_out))
+        )
     result = start._replace(
         theta=theta.high,
         cost=cost,

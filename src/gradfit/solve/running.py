@@ -1,61 +1,71 @@
 """From a prepared problem to its finalised result."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from operator import itemgetter
 
 import jax
 import numpy as np
 
 from gradfit.core.error import finalise, rounding_error
-from gradfit.core.history import History
 from gradfit.core.result import CONVERGED, Result, Status
 from gradfit.core.stopping import default_tol
 from gradfit.core.task import Task
 from gradfit.data.devices import MOST_HOST_COLUMNS, cpu_device, on_device
 from gradfit.options import Options
-from gradfit.solve import driver
+from gradfit.solve import driver, runs
+from gradfit.solve.driver import Run
 from gradfit.solve.plan import is_refined
-from gradfit.solve.prepare import Prepared, as_task
+from gradfit.solve.prepare import Grid, Prepared, as_task, loop_preconditioner
 
 
-def run(prepared: Prepared, options: Options) -> Result:
+def run(prepared: Prepared, options: Options) -> Run:
     if prepared.result is not None:
-        return prepared.result
+        return Run(prepared.result)
     if options.is_direct:
-        return _solved_directly(prepared, options)
-    recipe, task = as_task(prepared, options)
-    with _where_fastest(task):
-        result = _finalised(driver.drive(recipe, task, options.progress), task)
-    if result.status.name == "diverged" and is_refined(options) and prepared.compressed is not None:
-        return _solved_directly(prepared, options)  # rounding spoilt the whitener, and the error will say so
-    return result
+        return Run(_solved_directly(prepared, options))
+    ended = finalised(descend(prepared, options), prepared, options)
+    if ended.result.status.name == "diverged" and is_refined(options) and prepared.compressed is not None:
+        return Run(_solved_directly(prepared, options))  # rounding spoilt the whitener, and the error will say so
+    return ended
 
 
-def run_each_rate(prepared: Prepared, options: Options, rates: np.ndarray) -> list[Result]:
-    recipe, task = as_task(prepared, options, runs=len(rates))
+def descend(prepared: Prepared, options: Options, grid: Grid | None = None) -> Run:
+    recipe, task = as_task(prepared, options, grid)
     with _where_fastest(task):
-        results = driver.drive(recipe, driver.with_rate(task, rates.astype(options.float_type)), options.progress)
-    return [_finalised(jax.tree.map(itemgetter(index), results), task) for index in range(len(rates))]
+        return driver.drive(recipe, task, options.progress, options.resume)
+
+
+def each_of(together: Run, grid: Grid) -> Iterator[Run]:
+    """The runs of a sweep, rate by rate, and for each rate seed by seed."""
+    assert together.state is not None
+    leaves, structure = jax.tree.flatten(jax.device_get((together.result, together.state._replace(history=None))))
+    for rate, seed in np.ndindex(len(grid.rates), len(grid.seeds)):
+        result, state = jax.tree.unflatten(structure, [leaf[seed, rate] for leaf in leaves])
+        yield Run(result, state, together.place)
+
+
+def finalised(ended: Run, prepared: Prepared, options: Options) -> Run:
+    result, preconditioner = ended.result, loop_preconditioner(prepared, options)
+    if result.history is not None:
+        result = result._replace(history=jax.tree.map(itemgetter(result.history.step >= 0), result.history))
+    with np.errstate(all="ignore"):  # theta may have blown up
+        result = finalise(result, rounding_error(result.theta, preconditioner), options.tolerance())
+    return ended._replace(result=result)
 
 
 def stable_rate(prepared: Prepared, options: Options) -> float:
-    recipe, task = as_task(prepared, options)
+    """Apart from the run, since few runs need it, and with batches it costs a pass over the rows."""
+    recipe, task = as_task(prepared, replace(options, resume=None))
     with _where_fastest(task):
-        return driver.stable_rate(recipe, task)
+        return float(runs.stable_rate(recipe, driver.in_dtype(task)))
 
 
 def _where_fastest(task: Task) -> AbstractContextManager[None]:
     """A GPU waits for the host at each turn of a loop, so small compressed steps are far quicker on the CPU."""
-    is_small = np.ndim(task.problem.ones) > 0 and task.problem.X.shape[1] <= MOST_HOST_COLUMNS
-    return on_device(cpu_device() if is_small else None)
-
-
-def _finalised(result: Result, task: Task) -> Result:
-    if result.history is not None:
-        is_used = result.history.step >= 0
-        result = result._replace(history=History(*(values[is_used] for values in result.history)))
-    with np.errstate(all="ignore"):  # theta may have blown up
-        return finalise(result, rounding_error(result.theta, task.preconditioner), task.settings.tol)
+    is_compressed = np.ndim(task.problem.ones) > 0 and task.pool is None
+    return on_device(cpu_device() if is_compressed and task.problem.X.shape[1] <= MOST_HOST_COLUMNS else None)
 
 
 def _solved_directly(prepared: Prepared, options: Options) -> Result:

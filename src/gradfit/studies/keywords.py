@@ -4,10 +4,14 @@ from typing import TypedDict
 
 from numpy.typing import ArrayLike
 
+from gradfit.core.batches import CountName
 from gradfit.core.losses import LossFunction, LossName
 from gradfit.core.preconditioner import PreconditionName
+from gradfit.core.sampling import SamplingName
 from gradfit.core.seeds import Seed
 from gradfit.core.task import StopName
+from gradfit.data.sources import ValidationLike
+from gradfit.model import Model
 from gradfit.options import Columns, Device, MethodName, Missing, Precision, Theta0
 from gradfit.protocols import Optimizer, Schedule
 
@@ -22,9 +26,14 @@ class FitOptions(TypedDict, total=False):
     momentum: float | None
     precondition: PreconditionName | None
     batch_size: int | None
+    count: CountName
+    sampling: SamplingName
+    average: bool | int
     compress: bool
     theta0: Theta0 | None
     seed: Seed
+    resume: Model | None
+    validation: ValidationLike | None
     stop: StopName
     tol: float | None
     max_steps: int | None

@@ -1,6 +1,5 @@
 """Methods side by side on one problem."""
 
-import numbers
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, Unpack
@@ -8,7 +7,7 @@ from typing import Any, TypeAlias, Unpack
 from numpy.typing import ArrayLike
 
 from gradfit.core.checks import check_choice, check_count, check_names, check_number
-from gradfit.core.seeds import as_integer
+from gradfit.core.seeds import listed_seeds
 from gradfit.data.devices import find_device
 from gradfit.data.sources import DataLike
 from gradfit.data.synthetic_data import Synthetic
@@ -65,12 +64,12 @@ def compare(
     contestants = [
         Contestant(name, _options_of(method, shared), repeats, time_limit) for name, method in _named(methods).items()
     ]
-    listed_seeds = _listed(seeds, contestants)
+    all_seeds = _listed(seeds, contestants)
     if both_forms and not shared.get("compress", True):
         raise ValueError("both_forms times the compressed form too, so leave out compress")
 
     population, conditions = X if isinstance(X, Synthetic) else None, []
-    for index, seed in enumerate(listed_seeds):
+    for index, seed in enumerate(all_seeds):
         drawn = X if population is None or seed is None else population.draw(population.rows, seed=seed)
         data = place(drawn, y, weights, device)
         timed = _time_each(contestants, data, seed, adds_other_form=both_forms and index == 0)
@@ -86,7 +85,7 @@ def compare(
     setup = Setup(
         data="" if population is None else _in_words(population, is_streamed),
         tol=float(Options.of({"tol": shared["tol"], "dtype": shared.get("dtype")}).tolerance()),
-        seeds=len(listed_seeds),
+        seeds=len(all_seeds),
         repeats=repeats,
         time_limit=time_limit,
     )
@@ -141,13 +140,7 @@ def _listed(seeds: Any, contestants: list[Contestant]) -> Sequence[int | None]:
         return [None]
     if any("seed" in contestant.options for contestant in contestants):
         raise ValueError("seeds sets the seed of each fit, so leave out seed")
-    if isinstance(seeds, numbers.Integral):
-        check_count("seeds", seeds, 1)
-        return range(seeds)
-    listed = [as_integer(seed) for seed in seeds] if isinstance(seeds, Iterable) else []
-    if not listed:
-        raise ValueError(f"seeds must be a count, or one or more whole numbers; not {seeds!r}")
-    return listed
+    return listed_seeds(seeds)
 
 
 def _in_words(data: Synthetic, is_streamed: bool) -> str:

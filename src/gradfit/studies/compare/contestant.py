@@ -62,7 +62,7 @@ class Contestant:
             error=math.nan if last.has_diverged else float(path.error[-1]),
             status=last.model.status if last.model else "time_limit" if last.is_cut_off else "diverged",
             tol=float(options.tolerance()),
-            known_rate=known_rate(model) if model and not options.is_batched else math.nan,
+            known_rate=known_rate(model) if model else math.nan,
             trace=path,
         )
         self.trials.append(trial)

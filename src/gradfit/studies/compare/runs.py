@@ -117,7 +117,7 @@ class _Recorder:
         step = int(result.steps)
         if step == 0:
             self.points = {}
-        if step in self.pauses:
+        if any(max(self.points, default=-1) < pause <= step for pause in self.pauses):  # a stride may pass a pause
             self.points[step] = self.reference.measure(np.asarray(result.theta), float(result.cost))
         if step >= self.last_step:
             raise _CutOffError

@@ -1,0 +1,36 @@
+"""One update of an optax transformation, with whatever it needs beside the gradient."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import optax
+
+from gradfit.core.arrays import Array
+from gradfit.core.objective import Objective, Point
+
+# A transformation doesn't say which arguments it takes, and some refuse any others. So each list is tried in turn.
+_KNOWN_NEEDS = (("value", "grad", "value_fn"), ("value", "obj_fn"), ("grad_fn",))
+
+
+def updated(transformation: Any, objective: Objective, point: Point, state: Any) -> tuple[Array, Any]:
+    def cost(phi: Array) -> Array:
+        return objective.costs(phi).sum()
+
+    extras = {
+        "value": point.costs.sum(),
+        "grad": point.gradient,
+        "value_fn": cost,
+        "obj_fn": cost,
+        "grad_fn": lambda phi, _: objective.at(phi).gradient,
+    }
+    update, failures = optax.with_extra_args_support(transformation).update, []
+    for names in _KNOWN_NEEDS:
+        try:
+            updates, state = update(point.gradient, state, point.phi, **{name: extras[name] for name in names})
+            return jnp.asarray(optax.apply_updates(point.phi, updates)), state
+        except (TypeError, ValueError, AttributeError) as failure:
+            failures.append(failure)
+    raise ValueError(
+        "this optax transformation needs more than gradfit gives: theta as one array, the gradient, the cost, and "
+        f"functions for both. optax.lookahead, for one, needs two sets of parameters. It said: {failures[0]}"
+    ) from failures[0]

@@ -1,0 +1,54 @@
+"""The arguments of a call that goes on from an earlier run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from gradfit.core.seeds import as_integer
+from gradfit.model import Model
+from gradfit.options import DEFAULTS, DIRECT, chosen
+
+_DEFINE_THE_RUN = (
+    *("intercept", "l2", "loss", "method", "precondition", "batch_size", "count", "sampling", "average"),
+    *("compress", "seed", "stop"),
+)
+
+
+def continued(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+    """An option that is left out is the earlier run's."""
+    model = arguments.get("resume")
+    if model is None:
+        return arguments
+    if not isinstance(model, Model):
+        raise ValueError(f"resume must be a model from fit, not a {type(model).__name__}")
+    checkpoint = model.checkpoint
+    if checkpoint is None:
+        raise ValueError(
+            "a model that was loaded from a file or unpickled can't resume, since it doesn't hold its optimizer's "
+            "state; to start again from its theta, pass theta0=model.theta"
+        )
+    if model.status == "diverged":
+        raise ValueError("a run that diverged can't resume")
+    earlier, given = checkpoint.arguments, chosen(arguments)
+    if earlier.get("method") in DIRECT:
+        raise ValueError(f"method {earlier['method']} takes no steps, so there is nothing to resume")
+    for name in given:
+        if not _may_replace(name, earlier.get(name, DEFAULTS[name]), given[name]):
+            raise ValueError(
+                f"a resumed run keeps its {name}, so leave that out; or start a new one with theta0=model.theta"
+            )
+    return {**earlier, **given, "theta0": checkpoint.theta, "resume": checkpoint}
+
+
+def _may_replace(name: str, earlier: Any, given: Any) -> bool:
+    """Functions and optax objects can't be compared, so those need only be of the same kind."""
+    if name in ("learning_rate", "momentum"):
+        return earlier is not None and callable(earlier) == callable(given)
+    if name == "seed":
+        return as_integer(earlier) == as_integer(given)
+    if name == "dtype":
+        return np.dtype(earlier) == np.dtype(given)
+    if callable(given) or hasattr(given, "update"):
+        return name not in _DEFINE_THE_RUN or not isinstance(earlier, str)
+    return name not in _DEFINE_THE_RUN or np.array_equal(earlier, given)

@@ -1,0 +1,129 @@
+"""The compiled parts of the loop, for one run or for the many of a sweep.
+
+A sweep's task holds a rate for each run along one axis, and a seed along another. All that comes back then begins
+with those axes: (seeds, rates, …).
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradfit.core import loop
+from gradfit.core.arrays import Array
+from gradfit.core.loop import State
+from gradfit.core.result import MAX_STEPS, RUNNING, Result
+from gradfit.core.task import Recipe, Task
+from gradfit.programs import compiled
+
+_AXES = ("seeds", "rates")
+_TOGETHER_VALUES = 2**24  # residuals held at once by runs that step together on the rows
+
+whole = compiled(loop.run, static=1)
+
+
+@partial(compiled, static=1)
+def start(recipe: Recipe, task: Task) -> State:
+    return _for_each_run(loop.start, recipe, task)
+
+
+@partial(compiled, static=1)
+def advance(recipe: Recipe, task: Task, state: State, until: Array) -> tuple[State, Result]:
+    axes = _AXES if _is_sweep(task) and _steps_together(recipe, task) else ()
+    return _for_each_run(partial(loop.advance, until=until, axes=axes), recipe, task, state)
+
+
+@partial(compiled, static=1)
+def resume(recipe: Recipe, task: Task, earlier: State | None) -> tuple[State, Result]:
+    """With no earlier state, from `theta0`."""
+    objective, state = task.objective(recipe), loop.start(recipe, task)._replace(step=task.settings.first_step)
+    if earlier is not None:
+        if _layout((earlier.point, earlier.memory)) != _layout((state.point, state.memory)):
+            raise ValueError("to resume, give the same columns and the same kind of optimizer as before")
+        verdict = earlier.verdict
+        if verdict.best and (held_out := objective.validation_cost(verdict.best.phi)) is not None:
+            verdict = verdict._replace(best=verdict.best._replace(cost=held_out))  # those rows may be new
+        state = state._replace(
+            point=state.point._replace(phi=earlier.point.phi), memory=earlier.memory, verdict=verdict
+        )
+    state = loop.recorded(objective, task.settings, loop.judged(recipe, objective, task.settings, state))
+    return state, loop.result(recipe, objective, state)
+
+
+@partial(compiled, static=1)
+def through_pool(recipe: Recipe, task: Task, state: State) -> State:
+    """The batches of one of a stream's windows, as part of a step that is a whole epoch."""
+
+    def move(recipe: Recipe, task: Task, state: State) -> State:
+        objective = task.objective(recipe)
+        moved = loop.moved(recipe, objective, state._replace(history=None), objective.pool.place.step)
+        return _where(state.verdict.status == RUNNING, moved, state)
+
+    return _for_each_run(move, recipe, task, state)
+
+
+@partial(compiled, static=1)
+def judge(recipe: Recipe, task: Task, state: State, step: Array) -> tuple[State, Result]:
+    """Each run that has come this far, without moving it."""
+
+    def look(recipe: Recipe, task: Task, state: State) -> tuple[State, Result]:
+        objective, status = task.objective(recipe), state.verdict.status
+        judged = loop.judged(recipe, objective, task.settings, state._replace(step=step, history=None))
+        state = loop.recorded(
+            objective, task.settings, _where((status == RUNNING) | (status == MAX_STEPS), judged, state)
+        )
+        return state, loop.result(recipe, objective, state)
+
+    return _for_each_run(look, recipe, task, state)
+
+
+@partial(compiled, static=1)
+def stable_rate(recipe: Recipe, task: Task) -> Array:
+    return recipe.method.stable_rate(task.objective(recipe), task.settings.tuning._replace(learning_rate=None))
+
+
+def _for_each_run(function: Callable[..., Any], recipe: Recipe, task: Task, *states: State) -> Any:
+    if not _is_sweep(task):
+        return function(recipe, task, *states)
+    settings, tuning = task.settings, task.settings.tuning
+
+    def over(axis: str, each: Callable[..., Any], *values: Any) -> Any:
+        if _steps_together(recipe, task):
+            return jax.vmap(each, axis_name=axis)(*values)
+        return jax.lax.map(lambda one: each(*one), values)
+
+    def of_seed(seed: Array, theta0: Array | None, *states: State) -> Any:
+        def of_rate(rate: Array, *states: State) -> Any:
+            own = settings._replace(tuning=tuning._replace(learning_rate=rate, seed=seed), theta0=theta0)
+            return function(recipe, task._replace(settings=own), *states)
+
+        return over("rates", of_rate, tuning.learning_rate, *states)
+
+    return over("seeds", of_seed, tuning.seed, settings.theta0, *states)
+
+
+def _is_sweep(task: Task) -> bool:
+    return np.ndim(task.settings.tuning.learning_rate) > 0  # type: ignore[arg-type]
+
+
+def _steps_together(recipe: Recipe, task: Task) -> bool:
+    """A compressed step or a batch is too small to run alone. In turn, the rows' residuals are held just once."""
+    tuning = task.settings.tuning
+    assert tuning.learning_rate is not None
+    assert tuning.seed is not None
+    values = len(tuning.seed) * len(tuning.learning_rate) * math.prod(task.problem.y.shape)
+    is_small_batched = recipe.method.in_batches and isinstance(task.problem.X, jax.Array) and values < _TOGETHER_VALUES
+    return np.ndim(task.problem.ones) > 0 or is_small_batched
+
+
+def _where(is_new: Array, new: State, old: State) -> State:
+    return jax.tree.map(partial(jnp.where, is_new), new, old._replace(history=None))._replace(history=old.history)
+
+
+def _layout(values: Any) -> tuple[Any, list[Any]]:
+    leaves, structure = jax.tree.flatten(values)
+    return structure, [np.shape(leaf) for leaf in leaves]
