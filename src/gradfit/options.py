@@ -238,7 +238,6 @@ class Options:
         tuning = Tuning(
             learning_rate=None if rate is None else _as_array(rate, dtype),
             momentum=None if self.momentum is None else _as_array(self.momentum, dtype),
-            seed=key_words(self.seed) if self.is_batched else None,
             first_averaged=as_step(self.average) if self.average else None,
         )
         return Settings(
@@ -246,6 +245,7 @@ class Options:
             tol=_as_array(self.tolerance(dtype), dtype),
             max_steps=_as_array(max_steps, np.int32),
             theta0=self.start(shape, dtype),
+            seed=key_words(self.seed) if self.is_batched else None,
             first_step=as_step(self.steps_done),
         )
 
@@ -297,9 +297,7 @@ class Options:
 
     def _history_points(self, parameters: int) -> int:
         most = MAX_HISTORY_VALUES // parameters
-        if self.history is True or (
-            self.validation is not None and not self.history
-        ):  # a tenth of the limit, since the user named no size
+        if self.keeps_history and isinstance(self.history, bool):  # a tenth of the limit, since the user named no size
             return min(_HISTORY_POINTS, max(most // 10, 4))
         if self.history > most:
             raise ValueError(f"history can keep at most {most:,} points of {parameters:,} parameters")

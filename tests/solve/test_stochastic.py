@@ -12,6 +12,7 @@ from sklearn.linear_model import SGDRegressor
 from support import distance, lstsq_theta, problem
 
 import gradfit
+from gradfit.core.matrices import Borrowed, as_dense
 from gradfit.core.sampling import Sampler
 from gradfit.data import streams
 
@@ -199,3 +200,12 @@ def test_nesterovs_history_holds_the_point_ahead():
         np.testing.assert_allclose(kept, ahead, rtol=1e-10)
         velocity = 0.8 * velocity - 0.05 * (design @ ahead - y) @ design / 50
         theta = theta + velocity
+
+
+@pytest.mark.parametrize("features", [1, 3, 20])
+def test_rows_are_borrowed_from_any_place_in_memory(features):
+    memory = np.arange(100.0 * features + 8)
+    for start in range(8):
+        matrix = memory[start : start + 100 * features].reshape(100, features)
+        with jax.enable_x64(True):
+            assert (np.asarray(jax.jit(as_dense)(Borrowed.of(matrix))) == matrix).all()

@@ -1,13 +1,16 @@
 """The curvature that drawing batches adds, which lowers the largest stable rate."""
 
+import jax
 import jax.numpy as jnp
 
 from gradfit.core.arrays import Array
-from gradfit.core.coordinates import times
+from gradfit.core.cost import Matrix
 from gradfit.core.curvature import greatest_second_derivative
-from gradfit.core.matrices import Sparse, as_dense
+from gradfit.core.matrices import Sparse, as_dense, take
 from gradfit.core.objective import Objective
 from gradfit.core.sampling import Sampler
+
+_BLOCK_VALUES = 2**15
 
 
 def row_curvatures(objective: Objective) -> Array:
@@ -19,9 +22,21 @@ def row_curvatures(objective: Objective) -> Array:
     elif isinstance(problem.X, Sparse):
         squares = ((problem.X @ basis - shift @ basis) ** 2).sum(axis=1, keepdims=True)
     else:
-        squares = (times(basis.T, (as_dense(problem.X) - shift).T) ** 2).sum(axis=0)[:, None]
+        squares = _dense_squares(problem.X, shift, basis)
     squares += problem.ones
     return squares if problem.weights is None else squares * problem.weights * len(squares) / problem.total_weight
+
+
+def _dense_squares(X: Matrix, shift: Array, basis: Array) -> Array:
+    """A block at a time, so that no copy of X is made."""
+    rows = X.shape[0]
+    size = min(max(_BLOCK_VALUES // X.shape[1], 1), rows)
+
+    def of_block(first: Array) -> Array:
+        centred = take(X, jnp.minimum(first + jnp.arange(size), rows - 1)) - shift
+        return ((centred * basis if basis.ndim == 1 else centred @ basis) ** 2).sum(axis=1)
+
+    return jax.lax.map(of_block, jnp.arange(0, rows, size)).reshape(-1, 1)[:rows]
 
 
 def batch_noise(objective: Objective, sampler: Sampler) -> Array:

@@ -1,6 +1,5 @@
 """Mini-batches: a method that runs another method's steps, each on a few of the rows."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -66,14 +65,14 @@ class Batches(Wrapper):
     def steps(
         self, objective: Objective, point: Point, memory: Any, tuning: Tuning, step: Array, count: Array | int
     ) -> tuple[Array, BatchMemory]:
-        assert tuning.seed is not None
+        assert objective.seed is not None
         rows = objective.pool.rows
         size, per_epoch = self.sampler.size(len(rows.y)), self.sampler.per_epoch(len(rows.y))
         epoch, first = self._place(objective, step)
         count = per_epoch if self.count == "epochs" else count
-        order = self.sampler.order(jax.random.fold_in(as_key(tuning.seed), epoch), len(rows.y))
+        order = self.sampler.order(jax.random.fold_in(as_key(objective.seed), epoch), len(rows.y))
         anchor = memory.anchor and jax.tree.map(lambda new, old: jnp.where(first == 0, new, old), point, memory.anchor)
-        ahead = 1 if self.is_singly else min(math.ceil(_BLOCK_VALUES / size / row_length(rows.X)), per_epoch)
+        ahead = 1 if self.is_singly else min(max(_BLOCK_VALUES // (size * row_length(rows.X)), 1), per_epoch)
 
         def update(batch: Objective, carry: tuple[Array, Any]) -> tuple[Array, Any]:
             if anchor is not None:

@@ -1,5 +1,6 @@
 """Matrices on a device that the cost can multiply by in float64, with no float64 or dense copy of them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -7,12 +8,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import linear_call
 from jax.sharding import NamedSharding, PartitionSpec
 
 from gradfit.core.arrays import Array
 from gradfit.core.cost import Matrix
 
+ALIGNMENT = 64  # bytes
 _BLOCK_VALUES = 2**24  # the most that are converted at once
 
 
@@ -110,8 +113,43 @@ class SparseBatch:
         return (self.entries[..., None] * take(slopes, self.columns)).sum(axis=1)
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Borrowed:
+    """A NumPy matrix to draw rows from, without a copy.
+
+    JAX shares only memory that starts at a multiple of 64 bytes. So it gets the entries from the first such place on,
+    and the few rows at each end travel apart.
+    """
+
+    entries: Array
+    skipped: Array  # before those
+    ends: Array
+    shape: tuple[int, int] = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, X: np.ndarray) -> "Borrowed":
+        spare, flat = ALIGNMENT // X.itemsize, X.reshape(-1)
+        skipped, edge = -X.ctypes.data % ALIGNMENT // X.itemsize, math.ceil(spare / X.shape[1])
+        entries = flat[skipped : len(flat) - spare + skipped]  # one length for any start, so that it compiles once
+        return cls(entries, np.array(skipped), np.concatenate([X[:edge], X[-edge:]]), X.shape)
+
+    def __matmul__(self, slopes: Array) -> Array:
+        return as_dense(self) @ slopes
+
+    def take(self, indices: Array) -> jax.Array:
+        (rows, width), edge = self.shape, len(self.ends) // 2
+        starts = indices.astype(self.skipped.dtype) * width - self.skipped
+        inner = jax.vmap(lambda start: jax.lax.dynamic_slice_in_dim(self.entries, start, width))(starts)
+        among_ends = jnp.where(indices < edge, indices, jnp.maximum(indices - rows + 2 * edge, 0))
+        is_inner = (indices >= edge) & (indices < rows - edge)
+        return jnp.where(is_inner[:, None], inner, take(self.ends, among_ends))
+
+
 def take(X: Any, indices: Array) -> Any:
     """These rows, all of which must exist."""
+    if isinstance(X, Borrowed):
+        return X.take(indices)
     if not isinstance(X, Sparse):
         return as_dense(X).at[indices].get(mode="promise_in_bounds")
     places = take(X.starts, indices)[:, None] + jnp.arange(X.longest, dtype=jnp.int32)
@@ -127,4 +165,6 @@ def row_length(X: Matrix) -> int:
 
 def as_dense(X: Matrix) -> jax.Array:
     """For the few steps that need more of X than its products."""
+    if isinstance(X, Borrowed):
+        return X.take(jnp.arange(X.shape[0]))
     return X.values if isinstance(X, Narrower) else jnp.asarray(X)

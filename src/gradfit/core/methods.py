@@ -20,7 +20,6 @@ class Tuning(NamedTuple):
 
     learning_rate: Array | None = None
     momentum: Array | None = None
-    seed: Array | None = None
     first_averaged: Array | None = None  # the first update that counts in the mean
     curvature: Curvature | None = None
     stable_rate: Array | None = None  # only where a higher rate is certain to diverge

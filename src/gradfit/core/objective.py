@@ -52,7 +52,8 @@ class Objective:
     given: Preconditioner  # of the rows as they came
     centres: bool
     pool: Pool  # as they came
-    validation: Problem | None = None  # likewise
+    seed: Array | None = None  # for drawing from the pool
+    validation: Problem | None = None  # as its rows came
     tilt: Array | None = None  # is added to the gradient
 
     @classmethod

@@ -35,6 +35,7 @@ class Settings(NamedTuple):
     tol: Array
     max_steps: Array
     theta0: Array | None
+    seed: Array | None  # for mini-batches
     first_step: Array  # of this call; a resumed run has taken some already
 
 
@@ -49,7 +50,7 @@ class Task(NamedTuple):
 
     def objective(self, recipe: Recipe) -> Objective:
         objective = Objective.of(self.problem, recipe.loss, self.preconditioner, recipe.precondition, recipe.centres)
-        return replace(objective, pool=self.pool or objective.pool, validation=self.validation)
+        return replace(objective, pool=self.pool or objective.pool, seed=self.settings.seed, validation=self.validation)
 
 
 def for_the_rows(preconditioner: Preconditioner, rows: Problem, loss: Loss) -> Preconditioner:

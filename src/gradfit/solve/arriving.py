@@ -165,7 +165,7 @@ class _Descent:
             weights = np.ones((len(window), 1)) if window.weights is None else window.weights
             window = replace(window, weights=weights / (self.seen.weight / self.rows_seen))
         options = self.options
-        problem = problem_of_rows(window, options.penalty, options.intercept, options.float_type, host=None)
+        problem = problem_of_rows(window, options.penalty, options.intercept, options.float_type, is_pool=True)
         return problem._replace(total_weight=float(len(window)))
 
     def _goes_on(self) -> bool:

@@ -8,15 +8,19 @@ import numpy as np
 
 from gradfit.core.arrays import Array
 from gradfit.core.cost import Matrix, Problem
-from gradfit.core.matrices import Narrower, Sparse
+from gradfit.core.matrices import ALIGNMENT, Borrowed, Narrower, Sparse
 from gradfit.core.penalty import Ridge
 from gradfit.data.blocks import in_threads
 from gradfit.data.devices import cpu_devices, default_device, placed_like
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.solve.host_matrix import HostProducts
 
+_LENT_VALUES = 2**18  # fewer are copied in no time
 
-def problem_of_rows(rows: Rows, penalty: Ridge, intercept: bool, dtype: Any, host: HostProducts | None) -> Problem:
+
+def problem_of_rows(
+    rows: Rows, penalty: Ridge, intercept: bool, dtype: Any, host: HostProducts | None = None, is_pool: bool = False
+) -> Problem:
     """The loop runs where X lies, or for host arrays on the default device."""
 
     def placed(values: Array) -> Array:
@@ -25,13 +29,22 @@ def problem_of_rows(rows: Rows, penalty: Ridge, intercept: bool, dtype: Any, hos
         return _aligned_copy(values, dtype)
 
     return Problem(
-        X=_matrix(rows, dtype) if host is None else host.matrix,
+        X=Borrowed.of(rows.X)
+        if is_pool and _can_lend(rows.X, dtype)
+        else host.matrix
+        if host
+        else _matrix(rows, dtype),
         y=placed(rows.y),
         ones=float(intercept),
         weights=None if rows.weights is None else placed(rows.weights),
         total_weight=rows.weight,
         penalty=penalty,
     )
+
+
+def _can_lend(X: Any, dtype: Any) -> bool:
+    is_plain = isinstance(X, np.ndarray) and X.dtype == dtype and X.flags.c_contiguous and X.flags.aligned
+    return is_plain and X.size > _LENT_VALUES and len(X) > ALIGNMENT and default_device() in cpu_devices()
 
 
 def _matrix(rows: Rows, dtype: Any) -> Matrix:
@@ -57,8 +70,8 @@ def _matrix(rows: Rows, dtype: Any) -> Matrix:
 
 def _aligned_copy(X: Array, dtype: Any) -> np.ndarray:
     """JAX takes over an array aligned to 64 bytes as it is. Its own copy would be three times slower."""
-    raw = np.empty(X.size * np.dtype(dtype).itemsize + 64, np.uint8)
-    copy = raw[-raw.ctypes.data % 64 :][: len(raw) - 64].view(dtype).reshape(X.shape)
+    raw = np.empty(X.size * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
+    copy = raw[-raw.ctypes.data % ALIGNMENT :][: len(raw) - ALIGNMENT].view(dtype).reshape(X.shape)
     size = max(2**20 // X.shape[1], 1)
 
     def fill(starts: Iterable[int]) -> None:

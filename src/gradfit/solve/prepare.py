@@ -78,8 +78,12 @@ def prepare(data: Rows | Compressed, plan: Plan, options: Options) -> Prepared |
     prepared = _for_the_cost(data, plan, options)
     if prepared is None or not options.is_batched:
         return prepared
-    is_on_hand = options.costs_on_rows and prepared.host is None
-    return prepared._replace(pool=prepared.problem if is_on_hand else _on_rows(data, options, in_place=False)[0])
+    if options.costs_on_rows and prepared.host is None:
+        return prepared._replace(pool=prepared.problem)
+    rows = data.with_weights_in_range()
+    return prepared._replace(
+        pool=problem_of_rows(rows, options.penalty, options.intercept, options.float_type, is_pool=True)
+    )
 
 
 def _for_the_cost(data: Rows, plan: Plan, options: Options) -> Prepared | None:
@@ -168,7 +172,7 @@ def _place(prepared: Prepared, recipe: Recipe, options: Options) -> Place:
 
 def _for_each_run(settings: Settings, shape: tuple[int, int], options: Options, grid: Grid) -> Settings:
     rates, seeds = grid.rates.astype(options.float_type), np.stack([key_words(seed) for seed in grid.seeds])
-    settings = settings._replace(tuning=settings.tuning._replace(learning_rate=rates, seed=seeds))
+    settings = settings._replace(tuning=settings.tuning._replace(learning_rate=rates), seed=seeds)
     if settings.theta0 is None:
         return settings
     starts = [replace(options, seed=seed).start(shape, options.float_type) for seed in grid.seeds]

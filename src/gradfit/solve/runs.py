@@ -98,12 +98,12 @@ def _for_each_run(function: Callable[..., Any], recipe: Recipe, task: Task, *sta
 
     def of_seed(seed: Array, theta0: Array | None, *states: State) -> Any:
         def of_rate(rate: Array, *states: State) -> Any:
-            own = settings._replace(tuning=tuning._replace(learning_rate=rate, seed=seed), theta0=theta0)
+            own = settings._replace(tuning=tuning._replace(learning_rate=rate), seed=seed, theta0=theta0)
             return function(recipe, task._replace(settings=own), *states)
 
         return over("rates", of_rate, tuning.learning_rate, *states)
 
-    return over("seeds", of_seed, tuning.seed, settings.theta0, *states)
+    return over("seeds", of_seed, settings.seed, settings.theta0, *states)
 
 
 def _is_sweep(task: Task) -> bool:
@@ -112,10 +112,10 @@ def _is_sweep(task: Task) -> bool:
 
 def _steps_together(recipe: Recipe, task: Task) -> bool:
     """A compressed step or a batch is too small to run alone. In turn, the rows' residuals are held just once."""
-    tuning = task.settings.tuning
-    assert tuning.learning_rate is not None
-    assert tuning.seed is not None
-    values = len(tuning.seed) * len(tuning.learning_rate) * math.prod(task.problem.y.shape)
+    rates, seeds = task.settings.tuning.learning_rate, task.settings.seed
+    assert rates is not None
+    assert seeds is not None
+    values = len(seeds) * len(rates) * math.prod(task.problem.y.shape)
     is_small_batched = recipe.method.in_batches and isinstance(task.problem.X, jax.Array) and values < _TOGETHER_VALUES
     return np.ndim(task.problem.ones) > 0 or is_small_batched
 

@@ -32,7 +32,7 @@ def with_validation(prepared: Prepared, data: Validation, schema: Schema | None,
             raise ValueError(f"validation: {error}") from None
         if not (options.is_squared and _shrinks(data)):
             rows = data.with_weights_in_range()
-            problem = problem_of_rows(rows, Ridge(), options.intercept, options.float_type, host=None)
+            problem = problem_of_rows(rows, Ridge(), options.intercept, options.float_type)
             return prepared._replace(validation=problem)
         data = compress_chunk(data)
     return prepared._replace(validation=data.as_factor().problem(Ridge(), options.intercept))
