@@ -55,7 +55,7 @@ class TestWithAGpu:
             model = gradfit.fit(*data, learning_rate=0.5)
         assert distance(model.theta, lstsq_theta(X, y)) < 1e-9
         places = {call.name: call.devices for call in made}
-        assert (places["_over_a_shard"], places["_advance"]) == ({GPU}, {devices.cpu_device() or GPU})
+        assert (places["_over_a_shard"], places["advance"]) == ({GPU}, {devices.cpu_device() or GPU})
 
     def test_a_wide_factor_and_its_steps_stay_on_the_gpu(self, monkeypatch):
         for module in (compression, running):
@@ -78,7 +78,7 @@ class TestWithAGpu:
             assert distance(model.theta, lstsq_theta(np.float64(thinned), y)) < 1e-9
             assert model.r_squared > 0.9
             place = GPU if moves else devices.cpu_device() or GPU
-            assert {device for call in made if call.name == "_advance" for device in call.devices} == {place}
+            assert {device for call in made if call.name == "advance" for device in call.devices} == {place}
 
     def test_steps_on_the_rows_stay_on_the_gpu(self):
         single = np.float32(X)

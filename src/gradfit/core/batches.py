@@ -75,8 +75,7 @@ class Batches(Wrapper):
         ahead = 1 if self.is_singly else min(max(_BLOCK_VALUES // (size * row_length(rows.X)), 1), per_epoch)
 
         def update(batch: Objective, carry: tuple[Array, Any]) -> tuple[Array, Any]:
-            if anchor is not None:
-                batch = batch.tilted(anchor.gradient - batch.at(anchor.phi).gradient)
+            batch = replace(batch, anchor=anchor)
             return self.inner.step(batch, batch.at(carry[0]), carry[1], tuning)
 
         def through_block(number: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:

@@ -54,7 +54,7 @@ class Objective:
     pool: Pool  # as they came
     seed: Array | None = None  # for drawing from the pool
     validation: Problem | None = None  # as its rows came
-    tilt: Array | None = None  # is added to the gradient
+    anchor: Point | None = None  # of all the rows, where these are a batch whose gradient SVRG corrects
 
     @classmethod
     def of(
@@ -86,6 +86,8 @@ class Objective:
 
     def at(self, phi: Array) -> Point:
         """The cost and its gradient."""
+        if self.anchor is not None:
+            return self._corrected(phi, self.anchor)
         if self.loss.is_quadratic and hasattr(self.problem.X, "costs_and_gradient"):  # rows left in host memory
             each, gradient = self.problem.X.costs_and_gradient(self.problem, self.coordinates.theta(phi))
             return Point(phi, each, self.coordinates.gradient(gradient))
@@ -95,7 +97,16 @@ class Objective:
             return each.sum(), each
 
         gradient, each = jax.grad(cost, has_aux=True)(phi)
-        return Point(phi, each, gradient if self.tilt is None else gradient + self.tilt)
+        return Point(phi, each, gradient)
+
+    def _corrected(self, phi: Array, anchor: Point) -> Point:
+        """The anchor's gradient, plus the change in the batch's since there. On a quadratic that is one product."""
+        batch = replace(self, anchor=None)
+        if self.loss.is_quadratic:
+            change = batch.hessian_product(phi)(phi - anchor.phi)
+        else:
+            change = batch.at(phi).gradient - batch.at(anchor.phi).gradient
+        return Point(phi, self.costs(phi), anchor.gradient + change)
 
     def costs(self, phi: Array) -> Array:
         return costs(self.coordinates.theta(phi), self.problem, self.loss)
@@ -116,9 +127,6 @@ class Objective:
             lambda values: jax.lax.dynamic_slice_in_dim(values, first, count, allow_negative_indices=False), rows
         )
         return replace(self, problem=self.problem._replace(X=X, y=y, weights=weights))
-
-    def tilted(self, tilt: Array) -> "Objective":
-        return replace(self, tilt=tilt)
 
     def validation_cost(self, phi: Array) -> Array | None:
         return None if self.validation is None else self.cost(self.on(self.validation).costs(phi))
