@@ -1,5 +1,6 @@
 import pickle
 
+import numpy as np
 import optax
 import pytest
 from support import distance, lstsq_theta, problem
@@ -71,3 +72,19 @@ def test_what_cannot_resume_says_why(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             gradfit.fit(*data, resume=earlier, **options)
+
+
+def test_nothing_is_inherited_or_ignored_in_silence(monkeypatch):
+    model = gradfit.fit(X, y, weights=np.arange(200), l2=1.0, learning_rate=0.1, tol=0, max_steps=3)
+    with pytest.raises(ValueError, match="that run had weights"):
+        gradfit.fit(X, y, resume=model)
+    with pytest.raises(ValueError, match="keeps its l2"):
+        gradfit.fit(X, y, resume=model, weights=None, l2=0.0)
+    assert gradfit.fit(X, y, resume=model, weights=None).rows == 200
+
+    monkeypatch.setattr(streams, "_MODERATE_VALUES", 0)
+    monkeypatch.setattr(streams, "_WINDOW_VALUES", 0)
+    model = gradfit.fit([(X[:98], y[:98])], precondition="scale", learning_rate=0.02, batch_size=8, tol=0)
+    assert model.batch_size == 8  # though the last window holds two rows
+    with pytest.raises(ValueError, match="only on the same ones"):
+        gradfit.fit([(100 * X[:98], y[:98])], resume=model)

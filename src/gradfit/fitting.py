@@ -19,6 +19,7 @@ from gradfit.job import Job, opened
 from gradfit.model import Model
 from gradfit.options import Columns, Device, MethodName, Missing, Precision, Theta0
 from gradfit.protocols import Optimizer, Schedule
+from gradfit.resuming import resumable
 from gradfit.solve.arriving import run_as_rows_arrive
 from gradfit.solve.driver import Run
 from gradfit.solve.prepare import Prepared
@@ -27,6 +28,7 @@ from gradfit.solve.running import finalised, run
 
 
 @lists_its_options
+@resumable
 def fit(
     X: DataLike | None,
     y: ArrayLike | None = None,
@@ -106,9 +108,9 @@ def fit(
         model = job.model(ended, solved)
 
     if message := messages.undetermined_columns(model, solved, options):
-        warnings.warn(message, RankWarning, stacklevel=3)
+        warnings.warn(message, RankWarning, stacklevel=4)
     if model.status == "stalled" or (model.status == "max_steps" and options.tol != 0):
-        warnings.warn(messages.shortfall(model, job), ConvergenceWarning, stacklevel=3)
+        warnings.warn(messages.shortfall(model, job), ConvergenceWarning, stacklevel=4)
     return model
 
 

@@ -8,9 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from gradfit.core.arrays import as_step
 from gradfit.core.checkpoint import Checkpoint
 from gradfit.core.history import joined
 from gradfit.core.jax_settings import own_settings
+from gradfit.core.objective import Place
 from gradfit.core.preconditioner import Precondition
 from gradfit.core.result import Result
 from gradfit.data.compressed import Compressed
@@ -22,7 +24,6 @@ from gradfit.errors import EmptyTableError
 from gradfit.model import Model
 from gradfit.model.evidence import Evidence
 from gradfit.options import Options, chosen
-from gradfit.resuming import continued
 from gradfit.solve.driver import Run
 from gradfit.solve.plan import Plan, is_refined, plans
 from gradfit.solve.prepare import Prepared, is_singular, outline, prepare, shape_of
@@ -41,6 +42,11 @@ class Job:
         """Whether no dearer plan should be tried. Only the default tries several."""
         has_no_steps_left = result.status.name == "max_steps" and self.options.max_steps is not None
         return not is_refined(self.options) or result.status.name == "converged" or has_no_steps_left
+
+    @property
+    def own_arguments(self) -> dict[str, Any]:
+        """For a later call to resume with. The validation rows may have come from an iterator."""
+        return chosen({**self.arguments, "resume": None, "validation": self.validation})
 
     def prepared(self) -> Iterator[tuple[Plan, Prepared]]:
         """Each plan that suits the data, the cheapest first."""
@@ -73,13 +79,13 @@ class Job:
                 joined(earlier, history) if (earlier.validation is None) == (history.validation is None) else history
             )
         checkpoint = Checkpoint(
-            arguments={name: value for name, value in chosen(self.arguments).items() if name != "resume"},
+            arguments=self.own_arguments,
             theta=evidence.theta,
             steps=int(result.steps),
             history=history,
             outline=outline(prepared),
             state=None if run.state is None or is_refined(options) else run.state._replace(history=None),
-            place=run.place,
+            place=run.place if isinstance(self.data, Stream) else _epoch_start(run, prepared, options),
         )
         return Model(
             theta=np.array(result.theta, options.float_type),
@@ -108,6 +114,8 @@ class Job:
             return "they hold only for the squared loss"
         if not self.options.penalty.is_absent:
             return "a penalty biases the estimates"
+        if result.best_step is not None:
+            return "stopping early biases the estimates"
         return None if result.status.name == "converged" else "the fit did not converge"
 
     def _precondition(self, prepared: Prepared) -> Precondition | None:
@@ -135,7 +143,7 @@ class Job:
 def opened(X: Any, y: Any, arguments: Mapping[str, Any]) -> Iterator[Job]:
     """Inside, this thread has gradfit's JAX settings, with the data's device as the default."""
     with own_settings():
-        job = _job_across_hosts(X, y, arguments) if arguments.get("distributed") else _job(X, y, continued(arguments))
+        job = _job_across_hosts(X, y, arguments) if arguments.get("distributed") else _job(X, y, arguments)
         with on_device(find_device(job.options.device) or _home(job.data)):
             yield job
 
@@ -201,6 +209,13 @@ def _open_validation(options: Options) -> Validation:
         return merged(data.compressed_parts(options.progress)) if isinstance(data, Stream) else data
     except ValueError as error:
         raise ValueError(f"validation: {error}") from None
+
+
+def _epoch_start(run: Run, prepared: Prepared, options: Options) -> Place:
+    """Of the epoch that the run has come to."""
+    length = options.steps_per_epoch(len(prepared.pool.y)) if prepared.pool else 1
+    epochs = (int(run.result.steps) - int(run.place.step)) // length
+    return Place(as_step(run.place.step + epochs * length), as_step(run.place.epoch + epochs))
 
 
 def _home(data: Data) -> Any:

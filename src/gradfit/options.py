@@ -195,8 +195,7 @@ class Options:
         elif is_arriving:  # one pass
             more = 1 if self.count == "epochs" else _MOST_STEPS
         elif self.is_batched:
-            more = 10_000 if rows <= 1_000 else 1_000
-            more *= self._sampler(rows).per_epoch(rows) if self.count == "batches" and rows else 1
+            more = (10_000 if rows <= 1_000 else 1_000) * self.steps_per_epoch(rows)
         else:
             more = 100_000 if is_compressed and not self.needs_rows else 10_000
         return more if isinstance(more, jax.core.Tracer) else min(self.steps_done + int(more), _MOST_STEPS)
@@ -248,6 +247,9 @@ class Options:
             seed=key_words(self.seed) if self.is_batched else None,
             first_step=as_step(self.steps_done),
         )
+
+    def steps_per_epoch(self, rows: int) -> int:
+        return self._sampler(rows).per_epoch(rows) if self.count == "batches" and rows else 1
 
     def rows_per_batch(self, rows: int) -> int:
         return min(int(self.batch_size or min(DEFAULT_BATCH, math.ceil(rows / 4))), rows)

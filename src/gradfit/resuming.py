@@ -1,13 +1,15 @@
 """The arguments of a call that goes on from an earlier run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import wraps
 from typing import Any
 
 import numpy as np
 
+from gradfit.core.checks import Arguments
 from gradfit.core.seeds import as_integer
 from gradfit.model import Model
-from gradfit.options import DEFAULTS, DIRECT, chosen
+from gradfit.options import DEFAULTS, DIRECT
 
 _DEFINE_THE_RUN = (
     *("intercept", "l2", "loss", "method", "precondition", "batch_size", "count", "sampling", "average"),
@@ -15,11 +17,19 @@ _DEFINE_THE_RUN = (
 )
 
 
-def continued(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+def resumable(function: Callable[Arguments, Model]) -> Callable[Arguments, Model]:
+    """Only out here can an option that was left out be told from one that was given its default."""
+
+    @wraps(function)
+    def resumed(*values: Arguments.args, **named: Arguments.kwargs) -> Model:
+        return function(*values, **(named if named.get("resume") is None else _continued(named)))
+
+    return resumed
+
+
+def _continued(arguments: Mapping[str, Any]) -> Any:
     """An option that is left out is the earlier run's."""
-    model = arguments.get("resume")
-    if model is None:
-        return arguments
+    model = arguments["resume"]
     if not isinstance(model, Model):
         raise ValueError(f"resume must be a model from fit, not a {type(model).__name__}")
     checkpoint = model.checkpoint
@@ -30,15 +40,18 @@ def continued(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         )
     if model.status == "diverged":
         raise ValueError("a run that diverged can't resume")
-    earlier, given = checkpoint.arguments, chosen(arguments)
+    earlier, given = checkpoint.arguments, {name: value for name, value in arguments.items() if value is not None}
+    if np.ndim(earlier.get("weights", 0)) and "weights" not in arguments:  # they belong to rows that may be new
+        raise ValueError("that run had weights, so give those of these rows, or weights=None")
     if earlier.get("method") in DIRECT:
         raise ValueError(f"method {earlier['method']} takes no steps, so there is nothing to resume")
-    for name in given:
+    for name in given.keys() & DEFAULTS.keys():
         if not _may_replace(name, earlier.get(name, DEFAULTS[name]), given[name]):
             raise ValueError(
                 f"a resumed run keeps its {name}, so leave that out; or start a new one with theta0=model.theta"
             )
-    return {**earlier, **given, "theta0": checkpoint.theta, "resume": checkpoint}
+    weights = arguments.get("weights", earlier.get("weights"))
+    return {**earlier, **given, "weights": weights, "theta0": checkpoint.theta, "resume": checkpoint}
 
 
 def _may_replace(name: str, earlier: Any, given: Any) -> bool:

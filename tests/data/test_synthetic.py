@@ -72,3 +72,8 @@ def test_the_host_and_a_device_make_the_same_rows_and_fewer_rows_are_the_first_o
     for on_host, on_device, first in zip(data.arrays(), data.device_arrays(), fewer, strict=True):
         np.testing.assert_allclose(on_device, on_host, rtol=0, atol=1e-14)
         np.testing.assert_allclose(first, on_host[:7], rtol=0, atol=1e-14)
+
+
+def test_a_draw_without_a_seed_is_none_of_those_that_a_study_fits():
+    data = gradfit.synthetic(5, 2)
+    assert not np.isin(data.draw(5).arrays()[1], [data.draw(5, seed=seed).arrays()[1] for seed in range(3)]).any()

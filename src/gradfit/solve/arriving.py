@@ -28,7 +28,7 @@ from gradfit.progress import progress_bar
 from gradfit.solve import driver, runs
 from gradfit.solve.driver import Run
 from gradfit.solve.on_rows import problem_of_rows
-from gradfit.solve.prepare import Grid, Prepared, as_task, factored, shape_of
+from gradfit.solve.prepare import Grid, Prepared, as_task, factored, place_in_rows, shape_of
 from gradfit.solve.validation import Validation, with_validation
 
 
@@ -116,6 +116,8 @@ class _Descent:
     def _begin(self, pool: Pool) -> None:
         self._stand_on_rows_seen(pool)
         if self.options.resume:
+            if self.has_seen_all:
+                place_in_rows(self.prepared, self.recipe, self.options)  # which refuses other rows, where it must
             self._see(*runs.resume(self.recipe, self.task, self.options.resume.state))
         else:
             self._see(*runs.advance(self.recipe, self.task, runs.start(self.recipe, self.task), as_step(0)))
@@ -150,7 +152,8 @@ class _Descent:
     def _stand_on_rows_seen(self, pool: Pool) -> None:
         assert self.seen is not None
         shape_of(self.seen, self.options)
-        self.prepared = factored(self.seen, self.options)._replace(pool=pool.rows)
+        first_window = self.prepared.pool if self.has_begun else pool.rows  # the last may be short
+        self.prepared = factored(self.seen, self.options)._replace(pool=first_window)
         self.prepared = with_validation(self.prepared, self.validation, self.seen.schema, self.options)
         recipe, task = as_task(self.prepared, self.options, self.grid, is_arriving=True)
         if not self.has_seen_all and self.options.stop == "error":

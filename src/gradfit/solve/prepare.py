@@ -132,7 +132,7 @@ def as_task(
             recipe = recipe._replace(precondition="centre")  # scaling would change which slopes have least norm
         if options.is_automatic and not options.resume:
             settings = settings._replace(theta0=None)  # a start's flat part would stay for good
-    place = Place() if is_arriving else _place(prepared, recipe, options)
+    place = Place() if is_arriving else place_in_rows(prepared, recipe, options)
     return recipe, Task(
         problem=problem,
         preconditioner=preconditioner,
@@ -154,7 +154,7 @@ def outline(prepared: Prepared) -> np.ndarray:
     return np.hstack([found.rows, found.mean, found.spread, found.y_scale])
 
 
-def _place(prepared: Prepared, recipe: Recipe, options: Options) -> Place:
+def place_in_rows(prepared: Prepared, recipe: Recipe, options: Options) -> Place:
     """Where in the rows the run stands. With new rows, a resumed run begins an epoch."""
     earlier = options.resume
     if earlier is None:
