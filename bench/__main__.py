@@ -5,7 +5,19 @@ import importlib
 
 from bench.report import machine, markdown, write_into_docs
 
-SUITES = ("dense", "sparse", "research", "stochastic", "crossover", "nist", "verify", "interfaces", "commands", "scale")
+SUITES = (
+    "dense",
+    "sparse",
+    "research",
+    "stochastic",
+    "lasso",
+    "crossover",
+    "nist",
+    "verify",
+    "interfaces",
+    "commands",
+    "scale",
+)
 PRINTED_ONLY = ("dense", "gpu tests")  # tables too detailed for the manual
 
 

@@ -10,6 +10,7 @@ SOURCE = Path(gradfit.__file__).parent
 LAYERS = [
     {"errors", "limits", "text", "files", "progress", "example", "programs", "linalg", "protocols"},
     {"core"},
+    {"penalties"},
     {"options"},
     {"data"},
     {"solve"},
@@ -17,7 +18,7 @@ LAYERS = [
     {"model"},
     {"resuming"},
     {"job"},
-    {"messages"},
+    {"messages", "working_set"},
     {"fitting"},
     {"studies"},
     {"plot", "sklearn"},

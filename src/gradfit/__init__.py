@@ -28,6 +28,8 @@ if TYPE_CHECKING:  # a checker that saw `__getattr__` would accept any name
     from gradfit.studies.compare import compare as compare
     from gradfit.studies.compare.results import Comparison as Comparison
     from gradfit.studies.compare.results import Timing as Timing
+    from gradfit.studies.path import path as path
+    from gradfit.studies.path.results import Path as Path
     from gradfit.studies.sweep import Sweep as Sweep
     from gradfit.studies.sweep import sweep as sweep
     from gradfit.studies.verify import verify as verify
@@ -46,6 +48,8 @@ else:
         "studies.compare": ["compare"],
         "studies.compare.results": ["Comparison", "Timing"],
         "studies.verify.report": ["Report"],
+        "studies.path": ["path"],
+        "studies.path.results": ["Path"],
         "studies.sweep": ["Sweep", "sweep"],
         "studies.verify": ["verify"],
     }

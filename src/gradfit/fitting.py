@@ -1,7 +1,9 @@
 """`fit`, which reads from top to bottom."""
 
 import warnings
+from typing import NamedTuple
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from gradfit import messages
@@ -12,19 +14,23 @@ from gradfit.core.preconditioner import PreconditionName
 from gradfit.core.sampling import SamplingName
 from gradfit.core.seeds import Seed
 from gradfit.core.task import StopName
+from gradfit.data.rows import Rows
 from gradfit.data.sources import DataLike, ValidationLike
 from gradfit.data.streams import Stream
 from gradfit.errors import ConvergenceWarning, RankWarning
 from gradfit.job import Job, opened
 from gradfit.model import Model
 from gradfit.options import Columns, Device, MethodName, Missing, Precision, Theta0
+from gradfit.penalties import Bounds, PerSlope
 from gradfit.protocols import Optimizer, Schedule
 from gradfit.resuming import resumable
 from gradfit.solve.arriving import run_as_rows_arrive
 from gradfit.solve.driver import Run
-from gradfit.solve.prepare import Prepared
+from gradfit.solve.plan import suits_a_working_set
+from gradfit.solve.prepare import Prepared, shape_of
 from gradfit.solve.refinement import refine
 from gradfit.solve.running import finalised, run
+from gradfit.working_set import fit_by_working_set
 
 
 @lists_its_options
@@ -35,7 +41,10 @@ def fit(
     *,
     intercept: bool = True,
     weights: ArrayLike | None = None,
-    l2: float = 0.0,
+    l1: PerSlope = 0.0,
+    l2: PerSlope = 0.0,
+    bounds: Bounds | None = None,
+    standardize: bool = False,
     loss: LossName | LossFunction = "squared",
     method: MethodName | Optimizer = "auto",
     learning_rate: float | Schedule | None = None,
@@ -62,7 +71,7 @@ def fit(
     dtype: Precision = "float64",
     distributed: bool = False,
 ) -> Model:
-    """Minimise J(θ) = Σ wᵢ·loss(θ₀ + θ·xᵢ − yᵢ) / Σ wᵢ + (l2/2)·‖θ₁…θₙ‖².
+    """Minimise J(θ) = Σ wᵢ·loss(θ₀ + θ·xᵢ − yᵢ) / Σ wᵢ + l1·‖θ₁…θₙ‖₁ + (l2/2)·‖θ₁…θₙ‖².
 
     With no options this returns the least-squares answer in float64, or warns that it could not.
 
@@ -71,7 +80,9 @@ def fit(
         y: (m,), or (m, k) for k targets. Leave it out if X holds the targets too.
         intercept: whether to fit θ₀.
         weights: one for each row, or the name of a column.
-        l2: the ridge penalty.
+        l1, l2: the lasso's penalty and the ridge's. Each is a number, or holds one for each slope.
+        bounds: (lower, upper) on the slopes. Each is a number, holds one for each slope, or is None.
+        standardize: whether to penalise the slopes of standardized columns. θ stays in your units.
         loss: "squared", "huber", or a JAX function of the residuals.
         method: a name or an optax transformation. "auto" chooses the fastest way to the answer.
         learning_rate: α in θ ← θ − α∇J, or an optax schedule. Left out, it comes from the curvature.
@@ -102,16 +113,34 @@ def fit(
     array([1., 2.])
     """
     with opened(X, y, locals()) as job:
-        options, (solved, ended) = job.options, _solve(job)
-        if ended.result.status.name == "diverged":
-            raise messages.divergence(ended.result, solved, options)
-        model = job.model(ended, solved)
-
-    if message := messages.undetermined_columns(model, solved, options):
-        warnings.warn(message, RankWarning, stacklevel=4)
-    if model.status == "stalled" or (model.status == "max_steps" and options.tol != 0):
-        warnings.warn(messages.shortfall(model, job), ConvergenceWarning, stacklevel=4)
+        model, notices = fitted(job)
+    for notice in notices:
+        warnings.warn(notice, stacklevel=4)
     return model
+
+
+class Outcome(NamedTuple):
+    model: Model
+    notices: list[Warning]
+
+
+def fitted(job: Job) -> Outcome:
+    options, narrowed = job.options, None
+    if isinstance(job.data, Rows) and suits_a_working_set(shape_of(job.data, options), options):
+        narrowed = fit_by_working_set(job, _solve)
+    prepared, ended = (narrowed.prepared, narrowed.run) if narrowed else _solve(job)
+    if ended.result.status.name == "diverged":
+        raise messages.divergence(ended.result, prepared, narrowed.job.options if narrowed else options)
+
+    model, notices = narrowed.model(job) if narrowed else job.model(ended, prepared), list[Warning]()
+    undetermined = np.flatnonzero(prepared.preconditioner.on(ended.result.face).undetermined[1:])
+    if message := messages.undetermined_columns(
+        model, narrowed.columns[undetermined] if narrowed else undetermined, options
+    ):
+        notices.append(RankWarning(message))
+    if model.status == "stalled" or (model.status == "max_steps" and options.tol != 0):
+        notices.append(ConvergenceWarning(messages.shortfall(model, job)))
+    return Outcome(model, notices)
 
 
 def _solve(job: Job) -> tuple[Prepared, Run]:

@@ -25,9 +25,9 @@ from gradfit.model import Model
 from gradfit.model.evidence import Evidence
 from gradfit.options import Options, chosen
 from gradfit.solve.driver import Run
+from gradfit.solve.held_out import Validation, with_validation
 from gradfit.solve.plan import Plan, is_refined, plans
 from gradfit.solve.prepare import Prepared, is_singular, outline, prepare, shape_of
-from gradfit.solve.validation import Validation, with_validation
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,7 @@ class Job:
             theta=evidence.theta,
             steps=int(result.steps),
             history=history,
+            penalty=prepared.penalty,
             outline=outline(prepared),
             state=None if run.state is None or is_refined(options) else run.state._replace(history=None),
             place=run.place if isinstance(self.data, Stream) else _epoch_start(run, prepared, options),
@@ -112,7 +113,9 @@ class Job:
         """Why there are no standard errors."""
         if not self.options.is_squared:
             return "they hold only for the squared loss"
-        if not self.options.penalty.is_absent:
+        if self.options.bounds is not None:
+            return "bounds restrict the estimates"
+        if self.options.has_ridge or self.options.has_kinks:
             return "a penalty biases the estimates"
         if result.best_step is not None:
             return "stopping early biases the estimates"
@@ -129,6 +132,8 @@ class Job:
         if options.is_direct:
             return "normal" if prepared.preconditioner.rounding else "qr"
         name = options.chosen_method(has_factor)
+        if options.has_kinks:
+            return name if name.startswith("proximal") else f"proximal {name}"
         if options.corrects_batches:
             name = "svrg" if name in ("gd", "sgd", "svrg") else f"{name} svrg"
         if options.average:
@@ -154,18 +159,15 @@ def _job(X: Any, y: Any, arguments: Mapping[str, Any]) -> Job:
     if isinstance(data, Rows) or options.needs_rows:
         return job
     compressed = merged(compressed_parts(data, options.progress))
-    is_rereadable = isinstance(data, Stream) and data.rereadable
-    return replace(job, data=compressed, rows=data.in_schema(compressed.schema) if is_rereadable else None)  # type: ignore[union-attr]
+    rows = data.in_schema(compressed.schema) if isinstance(data, Stream) and data.rereadable else None
+    return replace(job, data=compressed, rows=rows)
 
 
 def _job_across_hosts(X: Any, y: Any, arguments: Mapping[str, Any]) -> Job:
     from gradfit.data import hosts
 
     def parts() -> Iterator[Compressed]:  # lazy, so that every kind of bad input reaches the other processes
-        if Options.of(arguments).needs_rows:
-            raise ValueError("a distributed fit exchanges compressed data, so it takes no option that needs the rows")
-        if arguments.get("validation") is not None or arguments.get("resume") is not None:
-            raise ValueError("a distributed fit takes neither validation nor resume")
+        hosts.refuse_unshared(Options.of(arguments))
         with suppress(EmptyTableError):  # a process may bring no rows
             if X is not None:
                 options, data = _open(X, y, arguments)
@@ -179,6 +181,10 @@ def _job_across_hosts(X: Any, y: Any, arguments: Mapping[str, Any]) -> Job:
 def _open(X: Any, y: Any, arguments: Mapping[str, Any]) -> tuple[Options, Data]:
     options = Options.of(arguments)
     refuse_tracers(X, y, *(value for value in arguments.values() if value is not None))
+    return options, open_data(X, y, options, options.needs_rows, options.may_run_as_rows_arrive)
+
+
+def open_data(X: Any, y: Any, options: Options, revisited: bool, may_arrive: bool = False) -> Data:
     source = Source(
         X,
         y,
@@ -189,7 +195,7 @@ def _open(X: Any, y: Any, arguments: Mapping[str, Any]) -> tuple[Options, Data]:
         device=find_device(options.device),
         intercept=bool(options.intercept),
     )
-    return options, source.open(revisited=options.needs_rows, may_arrive=options.may_run_as_rows_arrive)
+    return source.open(revisited, may_arrive)
 
 
 def _open_validation(options: Options) -> Validation:

@@ -23,14 +23,15 @@ def too_collinear(features: int) -> ValueError:
     )
 
 
-def undetermined_columns(model: Model, prepared: Prepared, options: Options) -> str | None:
-    (columns,) = prepared.preconditioner.undetermined[1:].nonzero()
+def undetermined_columns(model: Model, columns: np.ndarray, options: Options) -> str | None:
     if not len(columns):
         return None
     names, first = model.names, columns[:_LISTED_COLUMNS]
     listed = ", ".join(f"X[:, {c}] ({names[c]})" if model.schema is None else repr(names[c]) for c in first)
     if len(columns) > len(first):
         listed += f" and {len(columns) - len(first):,} more"
+    if options.has_kinks:
+        return f"these columns are constant or collinear, and tie, so their slopes may not be unique: {listed}"
     cause = "more than the rows can determine" if model.rows <= len(names) else "constant or collinear"
     is_least_norm = options.is_direct or (options.is_automatic and model.converged)
     remedy = "the slopes of least norm were returned" if is_least_norm else "their slopes are not unique"
@@ -96,15 +97,12 @@ def _remedies_for_rounding(model: Model, job: Job) -> list[str]:
     options, remedies = job.options, ["raise tol"]
     if options.float_type is np.float32:
         remedies.append("use float64")
-    if options.is_squared and not options.is_automatic:
+    if options.is_squared and not (options.is_automatic or options.has_kinks):
         return [*remedies, f"leave out {_steering(options)}, since the default can use doubled precision"]
-    if job.rows is None:
+    if job.rows is None and not options.has_kinks:
         remedies.append("pass rows that can be read again")
     if (model.condition or 1) > _NEARLY_COLLINEAR:
-        remedies += [
-            "drop nearly collinear columns",
-            "raise l2" if not options.penalty.is_absent else "add a penalty with l2",
-        ]
+        remedies += ["drop nearly collinear columns", "raise l2" if options.has_ridge else "add a penalty with l2"]
     elif not options.is_squared:
         remedies.append("subtract any large offset from y")
     return remedies

@@ -18,14 +18,16 @@ from gradfit.core.checkpoint import Checkpoint
 from gradfit.core.checks import check_choice, check_count, check_number, checked_dtype
 from gradfit.core.losses import LossFunction, LossName, as_loss
 from gradfit.core.methods import METHODS, DescentName, Method, Tuning, UsersOptax
-from gradfit.core.penalty import Ridge
+from gradfit.core.penalty import Penalty
 from gradfit.core.preconditioner import PreconditionName
+from gradfit.core.proximal import PROXIMAL_METHODS
 from gradfit.core.sampling import Sampler, SamplingName
 from gradfit.core.seeds import Seed, as_key, key_words
 from gradfit.core.start import at_a_resistant_fit
 from gradfit.core.stopping import default_tol
 from gradfit.core.task import Recipe, Settings, StopName
 from gradfit.limits import MAX_HISTORY_VALUES
+from gradfit.penalties import Bounds, PerSlope, as_penalty, check_bounds, check_strength, has_kinks, is_given
 from gradfit.programs import compiled
 from gradfit.protocols import JaxDevice, Optimizer, Schedule
 
@@ -44,6 +46,7 @@ _CHOICES = {
     "sampling": get_args(SamplingName),
     "stop": get_args(StopName),
     "intercept": (True, False),
+    "standardize": (True, False),
     "compress": (True, False),
     "missing": get_args(Missing),
 }
@@ -57,7 +60,10 @@ _RANDOM_START = 100  # the textbook's script draws its start from [0, 100)
 class Options:
     intercept: bool = True
     weights: Any = None
-    l2: Scalar = 0.0
+    l1: PerSlope = 0.0
+    l2: PerSlope = 0.0
+    bounds: Bounds | None = None
+    standardize: bool = False
     loss: LossName | LossFunction = "squared"
     method: MethodName | Optimizer = "auto"
     learning_rate: Scalar | Schedule | None = None
@@ -101,6 +107,8 @@ class Options:
             raise ValueError("count and sampling apply only to mini-batches; give batch_size, or method='sgd'")
         if self.stop == "validation" and self.validation is None:
             raise ValueError("stop='validation' needs other rows, as validation=(X, y)")
+        if self.has_kinks:
+            self._check_kinks()
         if self.method == "auto" and self.momentum is None:
             return
         kind = METHODS.get(self.method, Method) if isinstance(self.method, str) else UsersOptax
@@ -123,9 +131,34 @@ class Options:
         if not self.is_squared and (self.is_direct or kind.needs_quadratic):
             raise ValueError(f"method {name} solves only the squared loss; use 'auto' or 'lbfgs'")
 
+    def _check_kinks(self) -> None:
+        if self.method not in ("auto", *PROXIMAL_METHODS) or self.is_batched or self.average:
+            raise ValueError(
+                "l1 and bounds need proximal steps on all the rows: method='auto', 'gd' or 'nesterov', "
+                "without batch_size or average"
+            )
+        if self.momentum is not None:
+            raise ValueError("with l1 or bounds the momentum follows a schedule of its own, so leave it out")
+        if self.precondition == "whiten":
+            raise ValueError("whitening mixes the slopes, which l1 and bounds treat one by one; use 'scale' or 'none'")
+
+    def penalty(self, features: int, spread: Array | None = None) -> Penalty:
+        """`standardize` applies only if the columns' `spread` is given."""
+        penalty = as_penalty(features, self.l1, self.l2, self.bounds)
+        return penalty.standardized(spread) if self.standardize and spread is not None else penalty
+
     @cached_property
-    def penalty(self) -> Ridge:
-        return Ridge(self.l2 if isinstance(self.l2, jax.core.Tracer) else float(self.l2))
+    def has_kinks(self) -> bool:
+        return has_kinks(self.l1, self.bounds)
+
+    @cached_property
+    def has_ridge(self) -> bool:
+        return is_given(self.l2)
+
+    @cached_property
+    def has_plain_penalty(self) -> bool:
+        """Whether it is at most one ridge for all the slopes as they are."""
+        return not (self.has_kinks or self.standardize) and np.ndim(self.l2) == 0
 
     @cached_property
     def float_type(self) -> type[np.floating[Any]]:
@@ -205,6 +238,8 @@ class Options:
             return self.precondition
         if self.learning_rate is not None or not isinstance(self.method, str):
             return "none"  # so that the steps are the textbook's
+        if self.has_kinks:
+            return "scale"
         return "whiten" if self.method == "auto" and has_factor and not self._wants_a_path else "scale"
 
     def chosen_method(self, has_factor: bool) -> str:
@@ -214,6 +249,8 @@ class Options:
             return "sgd"
         if self.learning_rate is not None or self._wants_a_path:
             return "gd"
+        if self.has_kinks:
+            return "proximal newton"
         if not self.is_squared:
             return "lbfgs"
         return "gd" if self.chosen_precondition(has_factor) == "whiten" else "cg"
@@ -261,7 +298,7 @@ class Options:
             "in_batches": self.is_batched,
         }
         if isinstance(self.method, str):
-            method = METHODS[self.chosen_method(has_factor)](**shared)
+            method = (PROXIMAL_METHODS if self.has_kinks else METHODS)[self.chosen_method(has_factor)](**shared)
         else:
             method = UsersOptax(**shared, given=self.method)
         if self.average:
@@ -331,7 +368,11 @@ def _check(name: str, value: Any) -> None:
         check_number(name, value, lambda rate: rate > 0, "a positive number")
     elif name == "momentum":
         check_number(name, value, lambda momentum: 0 <= momentum < 1, "at least 0 and below 1")
-    elif name in ("tol", "l2"):
+    elif name in ("l1", "l2"):
+        check_strength(name, value)
+    elif name == "bounds":
+        check_bounds(value)
+    elif name == "tol":
         check_number(name, value, lambda number: number >= 0, "a number, at least 0")
     elif name in ("max_steps", "batch_size", "history", "average") and not isinstance(value, bool):
         check_count(name, value, {"max_steps": 0, "batch_size": 1, "history": 4, "average": 1}[name])

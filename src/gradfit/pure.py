@@ -19,7 +19,7 @@ from gradfit.core.jax_settings import arithmetic
 from gradfit.core.labels import refuse_unlike_indexes
 from gradfit.core.losses import LossFunction, LossName, as_loss
 from gradfit.core.methods import DescentName
-from gradfit.core.penalty import Ridge
+from gradfit.core.penalty import Penalty
 from gradfit.core.preconditioner import PreconditionName
 from gradfit.core.result import Result
 from gradfit.core.sampling import SamplingName
@@ -28,6 +28,7 @@ from gradfit.core.task import Recipe, Settings, StopName
 from gradfit.data.compressed import Compressed
 from gradfit.data.devices import is_in_host_memory
 from gradfit.options import Options, Theta0
+from gradfit.penalties import Bounds, PerSlope, as_penalty
 from gradfit.programs import compiled
 from gradfit.protocols import Optimizer, Schedule
 from gradfit.solve import driver
@@ -54,14 +55,15 @@ def cost(
     X: ArrayLike | Matrix | Compressed,
     y: ArrayLike | None = None,
     weights: ArrayLike | None = None,
-    l2: Scalar = 0.0,
+    l2: PerSlope = 0.0,
     loss: LossName | LossFunction = "squared",
+    l1: PerSlope = 0.0,
 ) -> jax.Array:
-    """J(θ) = Σ wᵢ·loss(h(xᵢ) − yᵢ) / Σ wᵢ + (l2/2)·‖θ₁…θₙ‖², summed over the targets if there are several.
+    """J(θ) = Σ wᵢ·loss(h(xᵢ) − yᵢ) / Σ wᵢ + l1·‖θ₁…θₙ‖₁ + (l2/2)·‖θ₁…θₙ‖², summed over the targets.
 
     Args:
         theta: the intercept, then a slope for each column; with k targets, (n + 1, k).
-        X, y, weights, l2, loss: as for `fit`, but only arrays, or the result of `compress` as X.
+        X, y, weights, l2, loss, l1: as for `fit`, but only arrays, or the result of `compress` as X.
 
     >>> jax.grad(cost)(jnp.zeros(2), [1.0, 2.0], [2.0, 4.0]).tolist()
     [-3.0, -5.0]
@@ -69,7 +71,7 @@ def cost(
     if isinstance(X, Compressed):
         if y is not None or weights is not None or not as_loss(loss).is_quadratic:
             raise ValueError("compressed data holds its own y and weights, and only the squared loss")
-        problem = jax.tree.map(as_floats, X.as_factor().problem(Ridge(), 1.0))._replace(penalty=Ridge(l2))
+        problem = jax.tree.map(as_floats, X.as_factor().problem(Penalty(), 1.0))
     else:
         if y is None:
             raise ValueError("y is missing: X alone must be compressed data")
@@ -77,8 +79,9 @@ def cost(
         matrix, targets = _as_matrix(X), as_columns(as_floats(y))
         shares = None if weights is None else as_columns(as_floats(weights))
         check_shapes(matrix, targets, shares)
-        problem = Arrays(matrix, targets, shares, Ridge(l2)).problem(intercept=True)
+        problem = Arrays(matrix, targets, shares, None).problem(intercept=True)
     columns = as_columns(_as_theta(theta, problem.X))
+    problem = problem._replace(penalty=as_penalty(len(columns) - 1, l1, l2))
     if columns.shape[1] != problem.y.shape[1]:
         raise ValueError(f"theta has {columns.shape[1]} columns, but y has {problem.y.shape[1]} targets")
     return jnp.asarray(total_cost(columns, problem, as_loss(loss)))
@@ -92,7 +95,10 @@ def descend(
     *,
     intercept: bool = True,
     weights: ArrayLike | None = None,
-    l2: Scalar = 0.0,
+    l1: PerSlope = 0.0,
+    l2: PerSlope = 0.0,
+    bounds: Bounds | None = None,
+    standardize: bool = False,
     loss: LossName | LossFunction = "squared",
     method: DescentName | Optimizer = "auto",
     learning_rate: Scalar | Schedule | None = None,
@@ -131,7 +137,11 @@ def descend(
         raise ValueError(f"descend runs descent methods; for method={method!r} call fit")
     check_choice("derivative", derivative, ("implicit", "unrolled"))
     X = without_a_copy(X)
-    data = _as_arrays(X, y, weights)._replace(penalty=None if options.penalty.is_absent else options.penalty)
+    data = _as_arrays(X, y, weights)
+    if options.has_ridge or options.has_kinks:
+        data = data._replace(penalty=options.penalty(_columns(data)[0]))
+        if options.standardize:
+            data = jax.tree.map(lambda values: as_columns(jnp.asarray(values)), data).standardized()
     if validation is not None:
         if not isinstance(validation, tuple) or len(validation) not in (2, 3):
             raise ValueError("validation must be (X, y) or (X, y, weights)")
@@ -175,8 +185,8 @@ def _descend_unrolled(
 def _check_unrolled(options: Options) -> None:
     if options.max_steps is None or isinstance(options.max_steps, jax.core.Tracer):
         raise ValueError("derivative='unrolled' needs max_steps, as a number that isn't traced")
-    if options.chosen_method(has_factor=True) == "lbfgs":
-        raise ValueError("the line search of lbfgs can't be unrolled; give a learning_rate, or another method")
+    if (name := options.chosen_method(has_factor=True)) in ("lbfgs", "proximal newton"):
+        raise ValueError(f"the line search of {name} can't be unrolled; give a learning_rate, or another method")
 
 
 def _in_dtype(data: Arrays, settings: Settings) -> Arrays:

@@ -12,7 +12,20 @@ from gradfit.model import Model
 from gradfit.options import DEFAULTS, DIRECT
 
 _DEFINE_THE_RUN = (
-    *("intercept", "l2", "loss", "method", "precondition", "batch_size", "count", "sampling", "average"),
+    *(
+        "intercept",
+        "l1",
+        "l2",
+        "bounds",
+        "standardize",
+        "loss",
+        "method",
+        "precondition",
+        "batch_size",
+        "count",
+        "sampling",
+        "average",
+    ),
     *("compress", "seed", "stop"),
 )
 
@@ -62,6 +75,8 @@ def _may_replace(name: str, earlier: Any, given: Any) -> bool:
         return as_integer(earlier) == as_integer(given)
     if name == "dtype":
         return np.dtype(earlier) == np.dtype(given)
+    if name == "bounds":
+        return earlier is not None and all(map(np.array_equal, earlier, given))
     if callable(given) or hasattr(given, "update"):
         return name not in _DEFINE_THE_RUN or not isinstance(earlier, str)
     return name not in _DEFINE_THE_RUN or np.array_equal(earlier, given)

@@ -22,15 +22,16 @@ from gradfit.data.sources import DataLike, ValidationLike
 from gradfit.data.tables.cells import label
 from gradfit.fitting import fit
 from gradfit.options import Device, MethodName, Precision, Theta0
+from gradfit.penalties import Bounds, PerSlope
 from gradfit.protocols import Optimizer, Schedule
 
 
 class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     """Linear regression by `gradfit.fit`, whose options these are. The full result is `model_`.
 
-    It minimises J(θ) = Σ wᵢ·loss(θ₀ + θ·xᵢ − yᵢ) / Σ wᵢ + (l2/2)·‖θ₁…θₙ‖².
-    The penalty is on the mean loss, so `l2` is `Ridge`'s `alpha` divided by the sum of `sample_weight`, or
-    without one by the number of rows.
+    It minimises J(θ) = Σ wᵢ·loss(θ₀ + θ·xᵢ − yᵢ) / Σ wᵢ + l1·‖θ₁…θₙ‖₁ + (l2/2)·‖θ₁…θₙ‖².
+    The penalty is on the mean loss, so `l1` is `Lasso`'s `alpha`. `l2` is `Ridge`'s divided by the sum of
+    `sample_weight`, or without one by the number of rows.
 
     >>> Regressor().fit([[1], [2], [3]], [3, 5, 7]).coef_
     array([2.])
@@ -39,7 +40,10 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
     def __init__(
         self,
         *,
-        l2: float = 0.0,
+        l1: PerSlope = 0.0,
+        l2: PerSlope = 0.0,
+        bounds: Bounds | None = None,
+        standardize: bool = False,
         intercept: bool = True,
         loss: LossName | LossFunction = "squared",
         method: MethodName | Optimizer = "auto",
@@ -61,7 +65,10 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         device: Device | None = None,
         dtype: Precision = "float64",
     ) -> None:
+        self.l1 = l1
         self.l2 = l2
+        self.bounds = bounds
+        self.standardize = standardize
         self.intercept = intercept
         self.loss = loss
         self.method = method

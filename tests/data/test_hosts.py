@@ -162,3 +162,13 @@ def test_the_command_saves_only_a_model_of_all_the_data(tmp_path):
         assert status == 2
         assert "process 1: writing to model.json would overwrite an input" in err
     assert (tmp_path / "model.json").read_bytes() == before
+
+
+def test_two_processes_cross_validate_as_one_does(tmp_path):
+    frame = FRAME.assign(site=np.arange(1000) % 3)
+    frame[:400].to_csv(tmp_path / "first.csv", index=False)
+    frame[400:].to_csv(tmp_path / "second.csv", index=False)
+    (status, out, _), _ = commands(tmp_path, *(f"{name}.csv --l1 cv --folds site" for name in ("first", "second")))
+    expected = gradfit.path(frame, target="y", folds="site")
+    assert (status, json.loads(out)["l1"]) == (0, pytest.approx(expected.best_value))
+    np.testing.assert_allclose(gradfit.load(tmp_path / "model.json").theta, expected.best.theta, rtol=1e-7)

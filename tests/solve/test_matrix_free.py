@@ -9,7 +9,7 @@ from support import distance, lstsq_theta, no_compilation, problem
 
 import gradfit
 from gradfit.core.cost import costs
-from gradfit.core.penalty import Ridge
+from gradfit.core.penalty import Penalty
 from gradfit.data.rows import as_rows
 from gradfit.solve import matrix_free, plan
 from gradfit.solve.host_matrix import HostProducts
@@ -135,7 +135,7 @@ def test_the_fused_hessian_product_is_the_one_that_autodiff_gives(intercept):
     rows = as_rows(scipy.sparse.csr_array(X), y, np.linspace(0, 1, ROWS), None)
     direction, host = np.random.default_rng(0).standard_normal((COLUMNS + 1, 1)), HostProducts(rows)
     with jax.enable_x64(True):
-        posed = problem_of_rows(rows, Ridge(0.3), intercept, np.float64, host)
+        posed = problem_of_rows(rows, Penalty(0.3), intercept, np.float64, host)
         automatic = jax.jvp(jax.grad(lambda theta: costs(theta, posed).sum()), (0 * direction,), (direction,))[1]
         np.testing.assert_allclose(
             host.matrix.hessian_product(posed, jax.numpy.array(direction)), automatic, atol=1e-14

@@ -3,6 +3,7 @@
 examples:
   gradfit fit houses.csv --target price
   gradfit fit sales-*.parquet --target sales --features tv radio --robust HC3 --save model.json
+  gradfit fit wide.csv --target y --l1 cv --standardize --plot path.png
   gradfit fit data.txt --method gd --learning-rate 0.01 --stop cost_change --tol 1e-5 --plot fit.png
 """
 
@@ -18,6 +19,7 @@ from gradfit.cli.outputs import check_outputs, image_path, protect_inputs, save_
 from gradfit.text import printable
 
 _ROBUST_KINDS = ("HC0", "HC1", "HC2", "HC3")
+_FOLDS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +27,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_table_arguments(parser)
     add = parser.add_argument_group("the problem").add_argument
     add("--no-intercept", dest="intercept", action="store_false", help="fit through the origin")
-    add("--l2", type=float, help="the penalty on the slopes")
+    add("--l1", type=_strength, help="the lasso's penalty: a number, one for each slope as in 1,0,2, or cv")
+    add("--l2", type=_strength, help="the ridge's penalty, in the same ways")
+    add("--folds", type=_folds, help="for cv: a count (default: 5), or a column whose labels are the folds")
+    add("--bounds", type=_bounds, metavar="LOWER:UPPER", help="on the slopes, as in 0: or --bounds=-1:1")
+    add("--standardize", action="store_true", help="penalise the slopes of standardized columns")
     add("--loss", choices=["squared", "huber"])
     add = parser.add_argument_group("the descent").add_argument
     add("--method", help="auto (default), gd, momentum, nesterov, cg, adam, lbfgs, sgd, svrg, normal or qr")
@@ -71,21 +77,27 @@ def run(arguments: argparse.Namespace) -> int:
     arguments.distributed |= cluster != (None, None, None)
     options = {"history": bool(arguments.plot), **given(arguments, DEFAULTS)}
     if arguments.distributed:
-        model, is_first = _fit_together(arguments, cluster, options)
+        found, is_first = _fit_together(arguments, cluster, options)
     else:
         _prepare(arguments, is_first=True)
         if not arguments.files:
             raise ValueError("name a FILE to fit")
-        model, is_first = gradfit.fit(arguments.files, **options), True
+        found, is_first = _fit(arguments.files, options, arguments.folds), True
+    path, model = (None, found) if isinstance(found, gradfit.Model) else (found, found.best)
     is_finished = model.status in ("converged", "cost_change", "validation") or arguments.tol == 0
     if is_first:
         summary = model.summary(arguments.robust, arguments.level)
+        chosen = {} if path is None else {path.penalty: path.best_value}
+        if path is not None:
+            summary.notes.append(f"{path.penalty} = {path.best_value:.6g}, chosen on {len(path.scores)} folds.")
         if arguments.save:
             model.save(arguments.save)
-        print(json.dumps(summary.to_dict(), indent=2) if arguments.json else summary)
+        print(json.dumps(summary.to_dict() | chosen, indent=2) if arguments.json else summary)
         for note in model.omissions.notes() if arguments.json else []:
             print(f"gradfit: {printable(note)}", file=sys.stderr)
-        if arguments.plot:
+        if arguments.plot and path is not None:
+            save_image(gradfit.plot.path(path), arguments.plot)
+        elif arguments.plot:
             files = None if arguments.distributed else arguments.files  # this process has only some of the rows
             figure = gradfit.plot.overview(model, files, **given(arguments, ("weights", "l2", "loss")))
             save_image(figure, arguments.plot)
@@ -108,7 +120,7 @@ def _prepare(arguments: argparse.Namespace, is_first: bool) -> None:
 
 
 def _fit_together(arguments: argparse.Namespace, cluster: Any, options: dict[str, Any]) -> tuple[Any, bool]:
-    """The model, and whether this process gives the output."""
+    """The model or the path, and whether this process gives the output."""
     from gradfit.data import hosts
 
     stdout = os.dup(1)
@@ -119,10 +131,42 @@ def _fit_together(arguments: argparse.Namespace, cluster: Any, options: dict[str
             _prepare(arguments, is_first)
         except (ValueError, OSError) as error:
             hosts.fail_everywhere(error)
-        return gradfit.fit(arguments.files or None, **options), is_first
+        return _fit(arguments.files or None, options, arguments.folds), is_first
     finally:
         os.dup2(stdout, 1)
         os.close(stdout)
+
+
+def _fit(files: Any, options: dict[str, Any], folds: int | str | None) -> Any:
+    """A model, or with a penalty of cv a path."""
+    varied = [name for name in ("l1", "l2") if options.get(name) == "cv"]
+    if len(varied) > 1:
+        raise ValueError("only one of --l1 and --l2 can be cv")
+    if not varied:
+        if folds is not None:
+            raise ValueError("--folds applies only to --l1 cv and --l2 cv")
+        return gradfit.fit(files, **options)
+    others = {name: value for name, value in options.items() if name not in (*varied, "history")}
+    return gradfit.path(
+        files, penalty="l1" if "l1" in varied else "l2", folds=_FOLDS if folds is None else folds, **others
+    )
+
+
+def _strength(text: str) -> str | float | list[float]:
+    return text if text == "cv" else _numbers(text)
+
+
+def _numbers(text: str) -> float | list[float]:
+    return [float(value) for value in text.split(",")] if "," in text else float(text)
+
+
+def _bounds(text: str) -> tuple[Any, Any]:
+    lower, upper = (_numbers(side) if side else None for side in text.split(":"))
+    return lower, upper
+
+
+def _folds(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
 
 
 def _start(text: str) -> str | list[float]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from gradfit.core.history import History
 from gradfit.core.objective import Place
+from gradfit.core.penalty import Penalty
 
 
 class Checkpoint(NamedTuple):
@@ -14,6 +15,7 @@ class Checkpoint(NamedTuple):
     theta: np.ndarray
     steps: int
     history: History | None
+    penalty: Penalty
     outline: np.ndarray  # a few numbers that tell its rows from others
     state: Any  # the loop's, or None where θ is all that the method remembers
     place: Place

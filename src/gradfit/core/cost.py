@@ -4,7 +4,7 @@ from typing import NamedTuple, Protocol
 
 from gradfit.core.arrays import Array, Scalar
 from gradfit.core.losses import SQUARED, Loss
-from gradfit.core.penalty import Ridge
+from gradfit.core.penalty import Penalty
 
 
 class Matrix(Protocol):
@@ -24,7 +24,7 @@ class Problem(NamedTuple):
     ones: Scalar  # the intercept's column: 1, 0 without an intercept, or (m, 1) once compressed
     weights: Array | None  # (m, 1)
     total_weight: Scalar
-    penalty: Ridge
+    penalty: Penalty
 
 
 def predictions(theta: Array, X: Matrix, ones: Scalar = 1.0) -> Array:
@@ -34,10 +34,13 @@ def predictions(theta: Array, X: Matrix, ones: Scalar = 1.0) -> Array:
 
 def costs(theta: Array, problem: Problem, loss: Loss = SQUARED) -> Array:
     """J(θ) = Σ wᵢ·loss(h(xᵢ) − yᵢ) / Σ wᵢ + the penalty, for each target."""
-    losses = loss.of(predictions(theta, problem.X, problem.ones) - problem.y)
-    if problem.weights is not None:
-        losses = problem.weights * losses
-    return losses.sum(axis=0) / problem.total_weight + problem.penalty.cost(theta)
+    residuals = predictions(theta, problem.X, problem.ones) - problem.y
+    return residual_costs(residuals, problem.weights, problem.total_weight, loss) + problem.penalty.cost(theta)
+
+
+def residual_costs(residuals: Array, weights: Array | None, total_weight: Scalar, loss: Loss) -> Array:
+    losses = loss.of(residuals)
+    return (losses if weights is None else weights * losses).sum(axis=0) / total_weight
 
 
 def total_cost(theta: Array, problem: Problem, loss: Loss = SQUARED) -> Array:

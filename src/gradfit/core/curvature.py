@@ -32,7 +32,7 @@ def measure(objective: Objective) -> Curvature:
         return of_squares
     scale = greatest_second_derivative(objective)
     # The penalty's share of the curvature doesn't shrink with the loss's.
-    with_penalty = jnp.where(objective.problem.penalty.curvature > 0, jnp.maximum(scale, 1), scale)
+    with_penalty = jnp.where(objective.problem.penalty.curvature.max() > 0, jnp.maximum(scale, 1), scale)
     return Curvature(of_squares.least * scale, of_squares.greatest * with_penalty)
 
 

@@ -8,17 +8,18 @@ import jax
 import jax.numpy as jnp
 
 from gradfit.core import loop
-from gradfit.core.arrays import EPS, Array, namespace, with_fallback
+from gradfit.core.arrays import EPS, Array, epsilon, namespace, with_fallback
 from gradfit.core.cost import Problem, total_cost
 from gradfit.core.error import finalise, rounding_error
 from gradfit.core.factor import Factor, by_cholesky, by_qr, uncorrected_error
 from gradfit.core.history import History
-from gradfit.core.implicit import with_implicit_derivative, zero_with_derivative
+from gradfit.core.implicit import on_its_face, with_implicit_derivative, zero_with_derivative
 from gradfit.core.jax_settings import arithmetic
 from gradfit.core.objective import Pool
-from gradfit.core.penalty import Ridge
+from gradfit.core.penalty import Penalty
 from gradfit.core.preconditioner import Preconditioner, precondition
-from gradfit.core.rank import data_noise, hides_a_column, resolution
+from gradfit.core.proximal import solve_on_face
+from gradfit.core.rank import data_noise, hides_a_column, resolution, true_spread
 from gradfit.core.result import DIVERGED, Result, Status
 from gradfit.core.stopping import default_tol
 from gradfit.core.task import Recipe, Settings, Task, for_the_rows
@@ -33,8 +34,20 @@ class Arrays(NamedTuple):
     X: Array  # (m, n)
     y: Array  # (m, k)
     weights: Array | None  # (m, 1)
-    penalty: Ridge | None
+    penalty: Penalty | None
     validation: "Arrays | None" = None
+
+    def standardized(self) -> "Arrays":
+        """With the spreads taken from the rows and not from the factor, so that they have a derivative."""
+        xp = namespace(self.X)
+        shares = (
+            xp.full_like(self.y[:, :1], 1 / len(self.y)) if self.weights is None else self.weights / self.weights.sum()
+        )
+        mean = self.X[0] + (shares * (self.X - self.X[0])).sum(axis=0)
+        variance = (shares * (self.X - mean) ** 2).sum(axis=0)
+        varies = true_spread(variance**0.5, mean, resolution(self.X, epsilon(self.X))) > 0
+        spread = xp.where(varies, xp.where(varies, variance, 1) ** 0.5, 0)  # the root has no derivative at 0
+        return self._replace(penalty=self.penalty and self.penalty.standardized(spread))
 
     def problem(self, intercept: bool) -> Problem:
         return Problem(
@@ -43,7 +56,7 @@ class Arrays(NamedTuple):
             ones=float(intercept),
             weights=self.weights,
             total_weight=float(len(self.y)) if self.weights is None else self.weights.sum(),
-            penalty=self.penalty or Ridge(),
+            penalty=self.penalty or Penalty(),
         )
 
 
@@ -70,7 +83,7 @@ def solve(
         problem, preconditioner, settings, pool, data.validation and _held_out(recipe, data.validation, intercept)
     )
     result = run(recipe, task)
-    result = finalise(result, rounding_error(result.theta, preconditioner), settings.tol)
+    result = finalise(result, rounding_error(result.theta, preconditioner.on(result.face)), settings.tol)
     if data.weights is not None:
         result = result._replace(status=Status(xp.where((data.weights < 0).any(), DIVERGED, result.status.code)))
     return result._replace(cost=total_cost(result.theta, data.problem(intercept), recipe.loss)), task
@@ -81,10 +94,13 @@ def solve_with_derivatives(
 ) -> Result:
     """The loop is never differentiated. The derivatives are the optimum's, and NaN where that wasn't reached."""
     result, task = _solved_as_a_constant(recipe, intercept, precision, data, settings)
-    problem, preconditioner, dtype = data.problem(intercept), task.preconditioner, result.theta.dtype
+    problem, preconditioner, dtype = data.problem(intercept), task.preconditioner.on(result.face), result.theta.dtype
     tol = jnp.maximum(default_tol(dtype), settings.tol if recipe.stop == "error" else 0)
     is_optimum = (result.error < tol) & ~preconditioner.undetermined.any()
-    theta = with_implicit_derivative(result.theta, problem, recipe.loss, preconditioner, is_optimum)
+    if problem.penalty.kinks is None:
+        theta = with_implicit_derivative(result.theta, problem, recipe.loss, preconditioner, is_optimum)
+    else:
+        theta = on_its_face(result.theta, problem, recipe.loss, _face_solver(recipe, task, result.theta), is_optimum)
 
     steering = (settings.tuning.learning_rate, settings.tuning.momentum, settings.theta0)
     theta += zero_with_derivative(jnp.where(is_optimum, 0, jnp.nan).astype(dtype), steering)
@@ -121,6 +137,19 @@ def _solved_as_a_constant(
     return jax.lax.stop_gradient(solve(recipe, intercept, precision, *jax.lax.stop_gradient((data, settings))))
 
 
+def _face_solver(recipe: Recipe, task: Task, theta: Array) -> Callable[[Array], Array]:
+    objective = task.objective(recipe)
+    point, tuning = objective.at(objective.phi(theta)), recipe.method.tune(objective, task.settings.tuning)
+    assert objective.given_kinks is not None
+    is_free = jnp.concatenate([jnp.ones_like(theta[:1], bool), objective.given_kinks.is_free(theta[1:])])
+    coordinates = objective.given.coordinates(recipe.precondition)  # y's unit cancels in H⁻¹
+
+    def solve(gradient: Array) -> Array:
+        return coordinates.theta(solve_on_face(objective, point, tuning, is_free, coordinates.gradient(gradient)))
+
+    return solve
+
+
 def _plus(history: History, zero: Array) -> History:
     return History(history.step, *jax.tree.map(lambda values: values + zero, history[1:]))
 
@@ -128,7 +157,7 @@ def _plus(history: History, zero: Array) -> History:
 def _held_out(recipe: Recipe, data: Arrays, intercept: bool) -> Problem:
     if recipe.on_rows or len(data.y) <= data.X.shape[1]:
         return data.problem(intercept)
-    return _factor_of(data, EPS).problem(Ridge(), intercept)
+    return _factor_of(data, EPS).problem(Penalty(), intercept)
 
 
 def _factor_of(data: Arrays, precision: float) -> Factor:

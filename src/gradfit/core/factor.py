@@ -11,7 +11,8 @@ from numpy.typing import DTypeLike
 
 from gradfit.core.arrays import Array, SameArray, Scalar, column_norms, namespace
 from gradfit.core.cost import Problem
-from gradfit.core.penalty import Ridge
+from gradfit.core.penalty import Penalty
+from gradfit.core.rank import true_spread
 from gradfit.linalg import cholesky, triangular_inverse
 
 FINAL_ERROR = 1e-12  # the relative error in theta that a factor may cause when nothing corrects it
@@ -30,7 +31,12 @@ class Factor(NamedTuple):
     resolution: Scalar  # the relative rounding that X came with, in all or by column
     inverse: Array | None = None  # of the triangle's X part, if it is known already
 
-    def problem(self, penalty: Ridge, intercept: Scalar) -> Problem:
+    @property
+    def spread(self) -> Array:
+        """The standard deviation of each column of X; 0 where that is only rounding."""
+        return true_spread(column_norms(self.triangle[:, : self.features]), self.mean[: self.features], self.resolution)
+
+    def problem(self, penalty: Penalty, intercept: Scalar) -> Problem:
         """A few rows that have the same cost as all of them."""
         xp, n = namespace(self.triangle), self.features
         rows = xp.concatenate([self.mean[None], self.triangle])

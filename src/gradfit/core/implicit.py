@@ -1,5 +1,6 @@
 """Derivatives of the optimum, which need no derivative of the loop."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,6 +27,25 @@ def _its_derivative(primals: tuple[Array, Any], tangents: tuple[Array, Any]) -> 
     return zero_with_derivative(*primals), primals[0] * total
 
 
+def on_its_face(theta: Array, problem: Problem, loss: Loss, solve: Callable[[Array], Array], valid: Array) -> Array:
+    """The same under a penalty with kinks: a slope at a kink follows it, and the others keep their gradient at 0."""
+    kinks = problem.penalty.kinks
+    assert kinks is not None
+    slopes = theta[1:]
+    at_kinks = jnp.where(slopes <= kinks.lower, kinks.lower, jnp.where(slopes >= kinks.upper, kinks.upper, 0))
+    held = jnp.concatenate([jnp.zeros_like(theta[:1]), at_kinks])
+    moves = jnp.concatenate([jnp.full_like(theta[:1], problem.ones) > 0, kinks.is_free(slopes)])
+
+    def gradient(free: Array) -> Array:
+        with arithmetic():
+            return jnp.where(moves, jax.grad(total_cost)(jnp.where(moves, free, held), problem, loss), free)
+
+    def on_face(_: Any, gradient: Array) -> Array:
+        return jnp.where(valid, jnp.where(moves, solve(jnp.where(moves, gradient, 0)), gradient), jnp.nan)
+
+    return jnp.where(moves, _root(gradient, jnp.where(moves, theta, 0), on_face), held)
+
+
 def with_implicit_derivative(
     theta: Array, problem: Problem, loss: Loss, preconditioner: Preconditioner, valid: Array
 ) -> Array:
@@ -43,6 +63,10 @@ def with_implicit_derivative(
         with arithmetic():
             return jax.grad(total_cost)(theta, problem, loss)
 
+    return _root(gradient, theta, solve)
+
+
+def _root(gradient: Callable[[Array], Array], theta: Array, solve: Callable[[Any, Array], Array]) -> Array:
     def tangent_solve(product: Any, tangent: Array) -> Array:
         with arithmetic():
             return jax.lax.custom_linear_solve(product, tangent, solve, symmetric=True)

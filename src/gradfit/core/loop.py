@@ -36,6 +36,7 @@ def start(recipe: Recipe, task: Task) -> State:
         phi = recipe.start(objective)
     else:  # without an intercept, θ₀ stays 0
         phi = objective.phi(jnp.asarray(theta0).at[0].multiply(jnp.max(task.problem.ones)))
+    phi = objective.feasible(phi)
     tuning, points = recipe.method.tune(objective, task.settings.tuning), recipe.history_points
     return State(
         step=jnp.int32(-1),
@@ -83,7 +84,7 @@ def moved(recipe: Recipe, objective: Objective, state: State, step: Array, strid
 def judged(recipe: Recipe, objective: Objective, settings: Settings, state: State) -> State:
     point = recipe.method.evaluate(objective, state.point.phi, state.memory)
     point, verdict = stopping.judge(
-        recipe, objective, settings, state.tuning, state.step, point, state.point, state.verdict
+        recipe, objective, settings, state.tuning, state.memory, state.step, point, state.point, state.verdict
     )
     return state._replace(point=point, verdict=verdict)
 
@@ -100,8 +101,7 @@ def result(recipe: Recipe, objective: Objective, state: State) -> Result:
     point, error, best = state.point, state.verdict.error, state.verdict.best
     if best is not None:
         point = objective.at(jnp.where(state.verdict.status == DIVERGED, point.phi, best.phi))
-        residual = recipe.method.residual(objective, point, state.tuning)
-        error = objective.error(point.phi, residual, recipe.may_be_flat, exactly=True)
+        error = recipe.method.error(objective, point, state.memory, state.tuning, exactly=True)
     return Result(
         theta=objective.theta(point.phi),
         cost=objective.cost(point.costs),
@@ -112,6 +112,7 @@ def result(recipe: Recipe, objective: Objective, state: State) -> Result:
         learning_rate=None if recipe.method.schedule else state.tuning.learning_rate,
         momentum=state.tuning.momentum,
         best_step=None if best is None else best.step,
+        face=recipe.method.face(objective, point, state.tuning),
     )
 
 

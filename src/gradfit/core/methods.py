@@ -10,6 +10,7 @@ from gradfit.core.arrays import Array, Scalar, reciprocal
 from gradfit.core.curvature import Curvature, measure
 from gradfit.core.objective import Objective, Point
 from gradfit.core.optax_update import updated
+from gradfit.core.result import Face
 from gradfit.core.start import Start, at_the_mean, at_zero
 
 DescentName: TypeAlias = Literal["auto", "gd", "momentum", "nesterov", "cg", "adam", "lbfgs", "sgd", "svrg"]
@@ -23,6 +24,8 @@ class Tuning(NamedTuple):
     first_averaged: Array | None = None  # the first update that counts in the mean
     curvature: Curvature | None = None
     stable_rate: Array | None = None  # only where a higher rate is certain to diverge
+    hessian: Array | None = None  # of the squared loss, for the proximal methods
+    curvature_bound: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Method:
     takes: ClassVar[tuple[str, ...]] = ("learning_rate", "batch_size", "average")  # the options that apply to it
     needs_quadratic: ClassVar[bool] = False
     is_linear: ClassVar[bool] = False  # in the gradients, so that `stable_rate` is exact
-    carries_gradient: ClassVar[bool] = False  # `evaluate` is a recurrence, which may drift from the true gradient
+    estimates_error: ClassVar[bool] = False  # until asked for it exactly, on a point that is evaluated afresh
     treats_entries_alike: ClassVar[bool] = True  # so that more columns of zeros change no step
 
     def tune(self, objective: Objective, given: Tuning) -> Tuning:
@@ -81,9 +84,12 @@ class Method:
     def evaluate(self, objective: Objective, phi: Array, memory: Any) -> Point:
         return objective.at(phi)
 
-    def residual(self, objective: Objective, point: Point, tuning: Tuning) -> Array:
-        """What vanishes at the optimum. The stopping rule turns it into the error in θ."""
-        return point.gradient
+    def error(self, objective: Objective, point: Point, memory: Any, tuning: Tuning, exactly: bool) -> Array:
+        """The relative error in θ."""
+        return objective.error(point.phi, point.gradient, exactly)
+
+    def face(self, objective: Objective, point: Point, tuning: Tuning) -> Face | None:
+        return None
 
     def stable_rate(self, objective: Objective, given: Tuning, noise: Scalar = 0.0) -> Array:
         """The rate above which plain descent diverges on a quadratic. `noise` is the curvature that batches add."""
@@ -141,11 +147,11 @@ class GradientDescent(Method):
     is_linear = True
 
     def step(self, objective: Objective, point: Point, count: Any, tuning: Tuning) -> tuple[Array, Any]:
-        alpha = tuning.learning_rate
-        if self.schedule:
-            alpha, count = jnp.asarray(self.schedule(count), point.phi.dtype), optax.safe_increment(count)
-        assert alpha is not None
-        return point.phi - alpha * point.gradient, count
+        alpha = self.rate(count, tuning, point.phi)
+        return point.phi - alpha * point.gradient, optax.safe_increment(count) if self.schedule else None
+
+    def rate(self, count: Any, tuning: Tuning, phi: Array) -> Array:
+        return jnp.asarray(self.schedule(count) if self.schedule else tuning.learning_rate, phi.dtype)
 
     def init(self, objective: Objective, phi: Array, tuning: Tuning) -> Any:
         return jnp.int32(0) if self.schedule else None
@@ -283,7 +289,7 @@ class ConjugateGradients(Method):
 
     takes = ()
     needs_quadratic = True
-    carries_gradient = True
+    estimates_error = True  # its gradient is a recurrence, which may drift
 
     def tune(self, objective: Objective, given: Tuning) -> Tuning:
         return given

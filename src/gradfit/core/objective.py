@@ -15,6 +15,7 @@ from gradfit.core.cost import Problem, costs
 from gradfit.core.error import relative_error
 from gradfit.core.losses import Loss
 from gradfit.core.matrices import as_dense
+from gradfit.core.penalty import Kinks
 from gradfit.core.preconditioner import Precondition, Preconditioner
 
 
@@ -52,6 +53,8 @@ class Objective:
     given: Preconditioner  # of the rows as they came
     centres: bool
     pool: Pool  # as they came
+    given_kinks: Kinks | None  # in the user's units. The problem has only the smooth part of the penalty.
+    may_be_flat: bool = True
     seed: Array | None = None  # for drawing from the pool
     validation: Problem | None = None  # as its rows came
     anchor: Point | None = None  # of all the rows, where these are a batch whose gradient SVRG corrects
@@ -64,7 +67,7 @@ class Objective:
         mean, given, pool = preconditioner.mean, preconditioner, Pool(problem)
         if loss.is_quadratic and precondition != "none":  # each target in its own unit keeps squares in range
             unit = power_of_two_above(preconditioner.y_scale)
-        problem = problem._replace(y=problem.y / unit)
+        problem = problem._replace(y=problem.y / unit, penalty=problem.penalty.smooth)
         preconditioner = preconditioner._replace(y_scale=preconditioner.y_scale / unit)
         uncentring = preconditioner.coordinates("none")
         if centres and precondition != "none":  # then no offset has to cancel in the gradient
@@ -82,10 +85,11 @@ class Objective:
             given=given,
             centres=centres,
             pool=pool,
+            given_kinks=pool.rows.penalty.kinks,
         )
 
     def at(self, phi: Array) -> Point:
-        """The cost and its gradient."""
+        """The cost, and the gradient of its smooth part."""
         if self.anchor is not None:
             return self._corrected(phi, self.anchor)
         if self.loss.is_quadratic and hasattr(self.problem.X, "costs_and_gradient"):  # rows left in host memory
@@ -97,7 +101,7 @@ class Objective:
             return each.sum(), each
 
         gradient, each = jax.grad(cost, has_aux=True)(phi)
-        return Point(phi, each, gradient)
+        return Point(phi, each if self.given_kinks is None else each + self.kink_costs(phi), gradient)
 
     def _corrected(self, phi: Array, anchor: Point) -> Point:
         """The anchor's gradient, plus the change in the batch's since there. On a quadratic that is one product."""
@@ -110,6 +114,33 @@ class Objective:
 
     def costs(self, phi: Array) -> Array:
         return costs(self.coordinates.theta(phi), self.problem, self.loss)
+
+    def kink_costs(self, phi: Array) -> Array:
+        return self.kinks.cost(phi)
+
+    @property
+    def is_inert(self) -> Array:
+        """The entries of φ that change nothing, since their columns are constant."""
+        return jnp.append(False, self.coordinates.basis == 0)[:, None]
+
+    @property
+    def kinks(self) -> Kinks:
+        """For φ, whose intercept has none. Kinks need coordinates that only scale the slopes."""
+        assert self.given_kinks is not None
+        l1, lower, upper = self.given_kinks
+        scale = jnp.where(self.is_inert[1:], 1, self.coordinates.basis[:, None]) * self.unit
+
+        def with_intercept(values: Array, first: float) -> Array:
+            return jnp.concatenate([jnp.full_like(values[:1], first), values])
+
+        return Kinks(
+            l1=with_intercept(l1 * (scale / self.unit) / self.unit, 0),
+            lower=with_intercept(lower / scale, -jnp.inf),
+            upper=with_intercept(upper / scale, jnp.inf),
+        )
+
+    def feasible(self, phi: Array) -> Array:
+        return phi if self.given_kinks is None else self.kinks.clipped(phi)
 
     def hessian_product(self, phi: Array) -> Callable[[Array], Array]:
         product = newton.hessian_product(self.problem, self.loss, self.coordinates.theta(phi))
@@ -131,23 +162,37 @@ class Objective:
     def validation_cost(self, phi: Array) -> Array | None:
         return None if self.validation is None else self.cost(self.on(self.validation).costs(phi))
 
-    def error(self, phi: Array, residual: Array, may_be_flat: bool, exactly: bool = False) -> Array:
+    def error(self, phi: Array, gradient: Array, exactly: bool = False) -> Array:
         """The Newton step is the error in θ. The squared loss's is cheap, and stands in for any other's until asked."""
         preconditioner = self.preconditioner
-        theta, whitened = self.coordinates.theta(phi), preconditioner.whiten(residual, self.coordinates)
+        theta, whitened = self.coordinates.theta(phi), preconditioner.whiten(gradient, self.coordinates)
         if exactly and not self.loss.is_quadratic:
             step = newton.step_to_minimum(self.problem, self.loss, theta, whitened, preconditioner)
         else:
             step = preconditioner.whitened.theta(whitened)
-        if may_be_flat and self.precondition != "whiten":
+        if self.may_be_flat and self.precondition != "whiten":
             theta = preconditioner.least_norm(theta)  # a start's flat part must not make the error look small
-        as_given = preconditioner._replace(mean=self.given.mean)
+        return self._relative(step, theta)
+
+    def relative(self, distance: Array, phi: Array) -> Array:
+        """A distance in φ, as an error in θ."""
+        return self._relative(self.coordinates.theta(distance), self.coordinates.theta(phi))
+
+    def _relative(self, step: Array, theta: Array) -> Array:
+        as_given = self.preconditioner._replace(mean=self.given.mean)
         error = relative_error(self.uncentring.theta(step), self.uncentring.theta(theta), as_given)
         return jnp.where(jnp.isnan(error), jnp.inf, error)
 
     def theta(self, phi: Array) -> Array:
         """In the user's units."""
-        return self.uncentring.theta(self.coordinates.theta(phi)) * self.unit
+        theta = self.uncentring.theta(self.coordinates.theta(phi)) * self.unit
+        if self.given_kinks is None:
+            return theta
+        # A slope at a bound is exactly that bound, whatever the scaling rounded, and even if its column is inert.
+        (_, lower, upper), at = self.given_kinks, self.kinks
+        slopes = jnp.where((phi <= at.lower)[1:], lower, jnp.where((phi >= at.upper)[1:], upper, theta[1:]))
+        slopes = jnp.clip(slopes, lower, upper)
+        return jnp.concatenate([theta[:1] - self.given.mean @ (slopes - theta[1:]), slopes])
 
     def phi(self, theta: Array) -> Array:
         """The inverse of `theta`."""

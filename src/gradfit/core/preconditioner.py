@@ -10,8 +10,9 @@ import numpy as np
 from gradfit.core.arrays import Array, Scalar, column_norms, epsilon, namespace, reciprocal
 from gradfit.core.coordinates import Coordinates, Unchanged, times
 from gradfit.core.factor import Factor, amplification, by_qr
-from gradfit.core.penalty import Ridge
+from gradfit.core.penalty import Penalty
 from gradfit.core.rank import Subspace, column_noise, curved_subspace
+from gradfit.core.result import Face
 
 PreconditionName: TypeAlias = Literal["none", "scale", "whiten"]
 Precondition: TypeAlias = PreconditionName | Literal["centre"]  # for collinear columns with no factor
@@ -68,13 +69,20 @@ class Preconditioner(NamedTuple):
         centred = Coordinates(self.mean - coordinates.shift, self.whitener)
         return centred.gradient(jnp.concatenate([phi_gradient[:1], slopes]))
 
+    def on(self, face: Face | None) -> "Preconditioner":
+        """With kinks, only the slopes that can move have a say in the rank and the rounding."""
+        if face is None:
+            return self
+        rounding = namespace(face.amplification).maximum(self.rounding, face.rounding)
+        return self._replace(undetermined=face.undetermined, amplification=face.amplification, rounding=rounding)
+
     def least_norm(self, theta: Array) -> Array:
         """θ without its part in the flat directions, which changes no prediction."""
         return self.whitened.theta(self.phi(theta, self.whitened))
 
 
 def precondition(
-    factor: Factor, penalty: Ridge, intercept: Scalar, find_subspace: Callable[..., Subspace] = curved_subspace
+    factor: Factor, penalty: Penalty, intercept: Scalar, find_subspace: Callable[..., Subspace] = curved_subspace
 ) -> Preconditioner:
     """`intercept` is 1 or 0, and may be traced."""
     xp, n = namespace(factor.triangle), factor.features
@@ -83,8 +91,8 @@ def precondition(
     mean = xp.where(intercept, factor.mean, 0)
     # The penalty, and the means that no intercept takes up, act as more rows.
     extra = [(factor.mean - mean)[None]] if may_lack_intercept else []
-    if not penalty.is_absent:
-        extra.append(penalty.curvature**0.5 * xp.eye(n, triangle.shape[1], dtype=triangle.dtype))
+    if penalty.has_ridge:
+        extra.append(penalty.curvature[:, None] ** 0.5 * xp.eye(n, triangle.shape[1], dtype=triangle.dtype))
     if extra:
         triangle, inverse = by_qr(xp.concatenate([triangle, *extra]), n), None
 

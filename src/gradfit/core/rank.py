@@ -45,6 +45,10 @@ def data_noise(spread: Array, mean: Array, resolution: Scalar) -> Array:
     return xp.where(spread > least_spread, noise, np.inf).astype(spread.dtype)
 
 
+def true_spread(spread: Array, mean: Array, resolution: Scalar) -> Array:
+    return namespace(spread).where(data_noise(spread, mean, resolution) < np.inf, spread, 0)
+
+
 def column_noise(spread: Array, mean: Array, resolution: Scalar) -> Array:
     """That of the data and that of the factor."""
     return data_noise(spread, mean, resolution) + _QR_ROUNDING * len(spread) ** 0.5 * epsilon(spread) * spread

@@ -48,6 +48,14 @@ class Status:
         return str(np.take(NAMES, np.asarray(self.code)))
 
 
+class Face(NamedTuple):
+    """Under a penalty with kinks, what the parameters that can still move are like."""
+
+    undetermined: Array  # (n + 1,)
+    amplification: Array
+    rounding: Array  # of the penalty's own slope
+
+
 class Result(NamedTuple):
     """The end of a run. `error` estimates the relative error in `theta`; it is NaN if the loss had no derivative."""
 
@@ -60,6 +68,7 @@ class Result(NamedTuple):
     learning_rate: Array | None = None  # as given or chosen; None if the method has no constant one
     momentum: Array | None = None
     best_step: Array | None = None  # that of `theta`, with stop="validation"
+    face: Face | None = None
 
     @property
     def converged(self) -> Array:

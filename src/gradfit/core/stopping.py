@@ -1,6 +1,6 @@
 """When a run ends, and why. `judge` is the only place where one can."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -59,6 +59,7 @@ def judge(
     objective: Objective,
     settings: Settings,
     tuning: Tuning,
+    memory: Any,
     step: Array,
     point: Point,
     previous: Point,
@@ -68,8 +69,7 @@ def judge(
     method, tol = recipe.method, settings.tol
 
     def with_error(point: Point, exactly: bool) -> tuple[Point, Array]:
-        residual = method.residual(objective, point, tuning)
-        return point, objective.error(point.phi, residual, recipe.may_be_flat, exactly)
+        return point, method.error(objective, point, memory, tuning, exactly)
 
     def has_converged(error: Array) -> Array:
         return error < (tol if recipe.stop == "error" else 0)
@@ -81,7 +81,7 @@ def judge(
     patience = float(method.patience * method.steps_per_epoch(objective)) + before.last_gain // 2
     stalled = method.chooses_rate and recipe.stop != "validation" and (tol > 0) & (step - before.last_gain > patience)
     exhausted = step >= settings.max_steps
-    if method.carries_gradient or not objective.loss.is_quadratic:  # the error was only an estimate
+    if method.estimates_error or not objective.loss.is_quadratic:  # the error was only an estimate
         is_ending = has_converged(error) | settled | stalled | exhausted
         estimate = (point, error)
         point, error = jax.lax.cond(is_ending, lambda: with_error(objective.at(point.phi), True), lambda: estimate)

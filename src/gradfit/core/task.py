@@ -50,7 +50,14 @@ class Task(NamedTuple):
 
     def objective(self, recipe: Recipe) -> Objective:
         objective = Objective.of(self.problem, recipe.loss, self.preconditioner, recipe.precondition, recipe.centres)
-        return replace(objective, pool=self.pool or objective.pool, seed=self.settings.seed, validation=self.validation)
+        pool = self.pool or objective.pool
+        return replace(
+            objective,
+            pool=pool._replace(rows=pool.rows._replace(penalty=self.problem.penalty)),
+            seed=self.settings.seed,
+            validation=self.validation,
+            may_be_flat=recipe.may_be_flat,
+        )
 
 
 def for_the_rows(preconditioner: Preconditioner, rows: Problem, loss: Loss) -> Preconditioner:

@@ -40,7 +40,7 @@ def require_same(descriptions: list[dict[str, Any]]) -> None:
                 raise ValueError(f"{name} differs between processes {other} and {process}{shown}; give all the same")
 
 
-def described(given: Mapping[str, Any], has_rows: bool) -> dict[str, Any]:
+def described(given: Mapping[str, Any], more: Mapping[str, Any], has_rows: bool) -> dict[str, Any]:
     """The options that decide the model, in a form that is equal wherever they mean the same."""
     options = Options.of(given)
     names = ["dtype", *DEFAULTS]  # dtype first, since tol's default follows from it
@@ -49,6 +49,8 @@ def described(given: Mapping[str, Any], has_rows: bool) -> dict[str, Any]:
     values |= {"tol": options.tolerance(), "max_steps": options.step_limit()}
     if options.theta0 is None or (isinstance(options.theta0, str) and options.theta0 == "zeros"):
         values["theta0"] = 0
+    lower, upper = values.pop("bounds") or (None, None)
+    values |= {"bounds": f"{_comparable(lower)} to {_comparable(upper)}", **more}
     described = {name: _comparable(value) for name, value in values.items()}
     if has_rows:
         columns = {name: given[name] for name in ("target", "features") if given.get(name) is not None}

@@ -34,6 +34,11 @@ class Compressed:
     def mean(self) -> np.ndarray:
         return self.origin + self.offset
 
+    @property
+    def width(self) -> int:
+        """The columns of [X y]."""
+        return len(self.origin)
+
     def as_factor(self) -> Factor:
         return Factor(
             features=self.features,
@@ -80,7 +85,11 @@ class Compressed:
 
     def without_intercept(self) -> "Compressed":
         """In the columns that a fit with no intercept takes."""
-        recoded = self.recoded(self.schema and self.schema.without_intercept())
+        return self.in_schema(self.schema and self.schema.without_intercept())
+
+    def in_schema(self, schema: Schema | None) -> "Compressed":
+        """In these columns, with a triangular factor again."""
+        recoded = self.recoded(schema)
         if recoded is self:
             return self
         return replace(recoded, factor=by_qr(recoded.factor, recoded.features), inverse=None)

@@ -7,34 +7,31 @@ from functools import partial
 import jax
 import numpy as np
 
-from gradfit.core.arrays import EPS, Array, namespace
+from gradfit.core.arrays import Array, namespace
 from gradfit.core.factor import FINAL_ERROR, by_cholesky, by_qr
 from gradfit.core.jax_settings import own_settings
-from gradfit.core.rank import resolution
 from gradfit.data.blocks import fold, one_blas_thread, shifted
 from gradfit.data.compressed import Compressed
 from gradfit.data.devices import MOST_HOST_COLUMNS, bands, on_device
-from gradfit.data.moments import Moments, column_moments, sample, second_moments
+from gradfit.data.moments import Moments, column_moments, column_resolution, second_moments
 from gradfit.data.rows import Rows
 from gradfit.limits import check_factor_size
 from gradfit.programs import compiled
 
 _RESIDUAL_DIGITS = 1e10  # a mean squared residual this many times the factor's rounding has ten digits
 _LIGHT_COLUMNS = range(65, 1025)  # here NumPy's and SciPy's BLAS threads hinder each other more than they help
-_DOMINANT_WEIGHT = 0.99  # of the total
 _cholesky_on_device = compiled(partial(by_cholesky, precision=np.float64))
 
 
-def compress_rows(rows: Rows) -> Compressed:
-    return (compress_by_cholesky(rows, second_moments(rows), FINAL_ERROR) if rows.is_tall else None) or compress_by_qr(
-        rows
-    )
+def compress_rows(rows: Rows, allowed_error: float = FINAL_ERROR) -> Compressed:
+    quick = compress_by_cholesky(rows, second_moments(rows), allowed_error) if rows.is_tall else None
+    return quick or compress_by_qr(rows)
 
 
 @own_settings()  # it runs in a thread of its own
-def compress_chunk(rows: Rows) -> Compressed:
+def compress_chunk(rows: Rows, allowed_error: float = FINAL_ERROR) -> Compressed:
     """For rows that won't be seen again, so even a nearly zero residual must keep its digits."""
-    compressed = compress_rows(rows)
+    compressed = compress_rows(rows, allowed_error)
     squares = compressed.factor[:, rows.features :] ** 2
     if compressed.rounding and (squares[-1] < _RESIDUAL_DIGITS * compressed.rounding * squares.sum(axis=0)).any():
         return compress_by_qr(rows)
@@ -126,16 +123,3 @@ def _triangle(X: Array, y: Array, weights: Array | None, origin: Array, offset: 
 def _departures(X: Array, y: Array, weights: Array | None, columns: Array, origin: Array) -> tuple[Array]:
     values = namespace(X).concatenate([X, y], axis=1, dtype=np.float64)[:, columns]
     return (((values != origin) & (True if weights is None else weights > 0)).sum(),)
-
-
-def column_resolution(rows: Rows) -> np.ndarray:
-    """The relative rounding that each column came with."""
-    found = np.array(rows.column_precision)
-    if max(found.flat, default=0) > EPS and rows.used:
-        found = np.asarray(resolution(sample(rows).values[:, : rows.features], found))
-    heaviest = rows.weighting.most
-    if rows.weights is not None and rows.used > 1 and heaviest > _DOMINANT_WEIGHT * rows.weight:
-        # The means follow such a row, rounding and all, so only the other rows' rounding adds to the spread.
-        others = float(namespace(rows.weights).where(rows.weights < heaviest, rows.weights, 0).sum(dtype=np.float64))
-        found = found * (others / rows.weight / (1 - _DOMINANT_WEIGHT)) ** 0.5
-    return found

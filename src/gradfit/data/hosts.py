@@ -4,7 +4,7 @@ import itertools
 import json
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -14,6 +14,9 @@ from gradfit.core.jax_settings import own_settings
 from gradfit.data.agreement import described, require_same
 from gradfit.data.compressed import Compressed
 from gradfit.data.sources import merged
+from gradfit.options import Options
+
+Mergeable = TypeVar("Mergeable")  # as `Compressed` is: with `+`, `to_bytes` and `from_bytes`
 
 HEARTBEAT_SECONDS = 20  # a silent process is given up for dead after this long
 _ROUND_SECONDS = 1.0  # of reading between two exchanges, which is long beside an exchange
@@ -60,12 +63,24 @@ def fail_everywhere(error: Exception) -> None:
         merged_across_hosts(failing(), {})
 
 
-def merged_across_hosts(parts: Iterator[Compressed], options: Mapping[str, Any]) -> Compressed:
+def refuse_unshared(options: Options) -> None:
+    if options.needs_rows:
+        raise ValueError("a distributed fit exchanges compressed data, so it takes no option that needs the rows")
+    if options.validation is not None or options.resume is not None:
+        raise ValueError("a distributed fit takes neither validation nor resume")
+
+
+def merged_across_hosts(
+    parts: Iterator[Mergeable],
+    options: Mapping[str, Any],
+    kind: Any = Compressed,
+    more: Mapping[str, Any] | None = None,
+) -> Mergeable:
     """Every process's rows, merged in the same order everywhere. If one fails or options differ, all raise.
 
     The processes compare notes about once a second, so none reads on for long after another has failed.
     """
-    own: Compressed | None = None
+    own: Any = None
     state, payload, failure = _WORKING, b"", None
     for turn in itertools.count():
         deadline = time.monotonic() + _ROUND_SECONDS
@@ -82,14 +97,14 @@ def merged_across_hosts(parts: Iterator[Compressed], options: Mapping[str, Any])
         if (states == _FAILED).any():
             break
         if turn == 0:  # by now each process has found its own options valid
-            description = json.dumps(described(options, has_rows=own is not None))
+            description = json.dumps(described(options, more or {}, has_rows=own is not None))
             require_same([json.loads(data) for data in _gather_bytes(description.encode())])
         if (states == _DONE).all():
             break
     payloads = _gather_bytes(payload)
     for process in np.flatnonzero(states == _FAILED):
         raise ValueError(f"process {process}: {payloads[process].decode()}") from failure
-    return merged(Compressed.from_bytes(data) for data in payloads if data)
+    return merged(kind.from_bytes(data) for data in payloads if data)
 
 
 def _gather_bytes(payload: bytes) -> list[bytes]:

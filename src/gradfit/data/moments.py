@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gradfit.core.arrays import Array, column_norms, namespace
+from gradfit.core.arrays import EPS, Array, column_norms, namespace
+from gradfit.core.rank import resolution, true_spread
 from gradfit.data.blocks import CACHE_VALUES, fold, one_blas_thread, shifted
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.limits import check_factor_size
 
 _SAMPLE_ROWS = 64
+_DOMINANT_WEIGHT = 0.99  # of the total
+_MOSTLY_ZEROS = 0.05  # below this share of entries, sparse products beat those of dense blocks
 _NEARLY_CONSTANT = 1e-4  # a variance below this share of the mean square has lost four digits to cancellation
 
 
@@ -38,6 +41,8 @@ def second_moments(rows: Rows, precision: Any = np.float64) -> Moments:
     """Not finite where the rows aren't, or where their squares overflow."""
     check_factor_size(len(rows), rows.features)
     rows, n, width = rows.with_weights_in_range(), rows.features, rows.width
+    if is_sparse(rows.X) and rows.X.nnz < _MOSTLY_ZEROS * len(rows) * n and rows.values > CACHE_VALUES:
+        return _sparse_second_moments(rows)
     is_contiguous = isinstance(rows.X, np.ndarray) and rows.X.flags.c_contiguous
     is_narrow = width <= (12 if is_contiguous else 24) and n > 1
     # So that adding up the blocks' n² products is a small part of the work.
@@ -56,6 +61,19 @@ def second_moments(rows: Rows, precision: Any = np.float64) -> Moments:
         products /= rows.weight
         offset = np.concatenate([x, y], dtype=np.float64) / rows.weight
         return Moments(far.joined(rows), offset, products, yy / rows.weight)
+
+
+def _sparse_second_moments(rows: Rows) -> Moments:
+    """X stays about 0, so that it stays sparse."""
+    origin = np.append(np.zeros(rows.features), sample(rows).mean[rows.features :])
+    X, y = rows.X.astype(np.float64), rows.y - origin[rows.features :]
+    shares = (np.ones((len(rows), 1)) if rows.weights is None else rows.weights.astype(np.float64)) / rows.weight
+    with np.errstate(all="ignore"):
+        weighted = X.multiply(shares).T.tocsr()
+        offset = np.append(weighted.sum(axis=1), (shares * y).sum(axis=0))
+        return Moments(
+            origin, offset, np.hstack([(weighted @ X).toarray(), weighted @ y]), np.sum(shares * y * y, axis=0)
+        )
 
 
 def column_moments(rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -96,6 +114,25 @@ def _sparse_moments(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     mean, variance = np.resize(mean, places[-1] + 1), np.resize(variance, places[-1] + 1)
     mean[places], variance[places] = dense_mean, dense_variance
     return mean, variance
+
+
+def column_resolution(rows: Rows) -> np.ndarray:
+    """The relative rounding that each column came with."""
+    found = np.array(rows.column_precision)
+    if max(found.flat, default=0) > EPS and rows.used:
+        found = np.asarray(resolution(sample(rows).values[:, : rows.features], found))
+    heaviest = rows.weighting.most
+    if rows.weights is not None and rows.used > 1 and heaviest > _DOMINANT_WEIGHT * rows.weight:
+        # The means follow such a row, rounding and all, so only the other rows' rounding adds to the spread.
+        others = float(namespace(rows.weights).where(rows.weights < heaviest, rows.weights, 0).sum(dtype=np.float64))
+        found = found * (others / rows.weight / (1 - _DOMINANT_WEIGHT)) ** 0.5
+    return found
+
+
+def column_spreads(rows: Rows) -> np.ndarray:
+    """The standard deviation of each column of X; 0 where that is only rounding."""
+    mean, variance = (values[: rows.features] for values in means_and_variances(rows))
+    return np.asarray(true_spread(variance**0.5, mean, column_resolution(rows)))
 
 
 def find_origin(rows: Rows) -> Origin:

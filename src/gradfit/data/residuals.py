@@ -10,7 +10,7 @@ import numpy as np
 from gradfit.core.arrays import Array, namespace
 from gradfit.core.by_hand import gradient_sums, residuals, sum_of_squares
 from gradfit.core.doubled import Doubled, Sliced, rounded
-from gradfit.core.penalty import Ridge
+from gradfit.core.penalty import Penalty
 from gradfit.data.blocks import CACHE_VALUES, add, fold, shifted
 from gradfit.data.moments import Origin, find_origin
 from gradfit.data.rows import Rows, is_sparse
@@ -24,7 +24,7 @@ def mean_squares(theta: np.ndarray, rows: Rows) -> np.ndarray:
     if is_sparse(rows.X):
         return np.asarray(sum_of_squares(residuals(theta, rows.X, rows.y), rows.weights)) / rows.weight
     unit = np.ones(theta.shape[1])
-    return gradient_and_mean_squares(Doubled.of(theta), rows, rows.weight, Ridge(), find_origin(rows), unit)[1]
+    return gradient_and_mean_squares(Doubled.of(theta), rows, rows.weight, Penalty(), find_origin(rows), unit)[1]
 
 
 def exact_mean_squares(theta: np.ndarray, rows: Rows) -> Doubled:
@@ -49,7 +49,7 @@ def _masked(values: Array, weights: Array | None) -> Array:
 
 
 def gradient_and_mean_squares(
-    theta: Doubled, data: Rows | Iterable[Rows], weight: float, penalty: Ridge, origin: Origin | None, unit: Array
+    theta: Doubled, data: Rows | Iterable[Rows], weight: float, penalty: Penalty, origin: Origin | None, unit: Array
 ) -> tuple[np.ndarray, np.ndarray]:
     """∇J and the mean squared residual, with y in the given unit. Without an origin, in doubled precision."""
     theta, parts = Doubled(theta.high / unit, theta.low / unit), [data] if isinstance(data, Rows) else data
@@ -64,7 +64,7 @@ def gradient_and_mean_squares(
         shifted_theta[0] -= 0 if origin.y is None else origin.y / unit
         first, rest, squares = _total(parts, CACHE_VALUES * 4, _plain_sums, shifted_theta, unit, origin)
         sums = np.vstack([first, rest if origin.X is None else rest + origin.X[:, None] * first])
-    if not penalty.is_absent:
+    if penalty.has_ridge:
         sums = penalty.gradient(theta) * np.array(weight) + sums
     return np.asarray(rounded(sums)) / weight, squares / weight
 

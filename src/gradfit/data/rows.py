@@ -36,6 +36,25 @@ def _weighting(weights: Array) -> tuple[Any, ...]:
     return weights.sum(dtype=np.float64), (weights > 0).sum(), weights.min(), weights.max(), weights.argmax()
 
 
+class Chosen(NamedTuple):
+    """Some rows of a host array. A pass copies them a block at a time, in its threads."""
+
+    values: np.ndarray
+    places: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.places), self.values.shape[1]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.values.dtype
+
+    def block(self, span: slice) -> np.ndarray:
+        places = self.places[span]  # `take` lets other threads run, but would first copy any other layout whole
+        return self.values.take(places, axis=0, mode="clip") if self.values.flags.c_contiguous else self.values[places]
+
+
 @dataclass(frozen=True)
 class Rows:
     """X, y and weights of any real dtype. Finding non-finite values is left to the first pass over them."""
@@ -122,6 +141,24 @@ class Rows:
         X, y, weights = self.block(start, stop)
         omissions = Omissions() if start else self.omissions
         return replace(self, X=X, y=y, weights=weights, omissions=omissions, first_row=self.first_row + start)
+
+    def lazily(self, places: np.ndarray) -> "Rows":
+        """These rows, for passes alone until they are `gathered`."""
+        X = Chosen(self.X, places) if isinstance(self.X, np.ndarray) and self.on_host else self._indexable[places]
+        weights = None if self.weights is None else self.weights[places]
+        return replace(self, X=X, y=self.y[places], weights=weights, omissions=Omissions())
+
+    def gathered(self) -> "Rows":
+        return replace(self, X=self.X.block(slice(None))) if isinstance(self.X, Chosen) else self
+
+    def with_columns(self, columns: np.ndarray) -> "Rows":
+        """Of X, by position or by a mask. They lose their names."""
+        precision = self.given_precision[columns] if np.ndim(self.given_precision) else self.given_precision
+        return replace(self, X=self._indexable[:, columns], schema=None, given_precision=precision)
+
+    @property
+    def _indexable(self) -> Any:
+        return placed_like(self.X, self.X) if isinstance(self.X, jax.Array) else self.X
 
     def on_device(self, start: int, stop: int, device: Any = None) -> tuple[jax.Array, jax.Array, jax.Array | None]:
         weights = None if self.weights is None else take_rows(self.weights, start, stop, device)
@@ -230,6 +267,8 @@ def _as_numpy(name: str, values: Any) -> np.ndarray:
 def _host_rows(values: Any, span: slice) -> np.ndarray:
     if isinstance(values, np.ndarray):
         return values[span]
+    if isinstance(values, Chosen):
+        return values.block(span)
     if isinstance(values, jax.Array):
         return np.asarray(take_rows(values, span.start, min(span.stop, len(values))))
     return values[span].toarray()

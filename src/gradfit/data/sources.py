@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import jax
 from numpy.typing import ArrayLike
 
+from gradfit.core.arrays import Value
 from gradfit.core.checks import check_choice, lists_its_options
 from gradfit.core.jax_settings import in_users_settings, own_settings
 from gradfit.data.compressed import Compressed
@@ -141,7 +142,7 @@ def compressed_parts(data: Data, progress: bool | None) -> Iterator[Compressed]:
         yield data if isinstance(data, Compressed) else compress_chunk(data)
 
 
-def merged(parts: Iterable[Compressed]) -> Compressed:
+def merged(parts: Iterable[Value]) -> Value:
     parts = iter(parts)
     first = next(parts, None)
     if first is None:

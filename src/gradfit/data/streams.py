@@ -9,6 +9,8 @@ from functools import reduce
 
 import numpy as np
 
+from gradfit.core.arrays import Value
+from gradfit.core.jax_settings import Item
 from gradfit.data.compressed import Compressed
 from gradfit.data.compression import compress_chunk
 from gradfit.data.rows import Rows
@@ -80,20 +82,16 @@ class Stream:
             yield _joined(waiting)
 
     def compressed_parts(self, progress: bool | None) -> Iterator[Compressed]:
-        """Each group is compressed in the background while the next is read.
+        return in_background(compress_chunk, self.watched(progress))
 
-        Reading stays in the caller's thread, since a source such as a database cursor may belong to it.
-        """
-        with ThreadPoolExecutor(1) as pool, progress_bar(progress, "rows", self._total) as report:
-            pending, done = None, 0
+    def watched(self, progress: bool | None) -> Iterator[Rows]:
+        """The groups, for compressing, with a progress bar."""
+        with progress_bar(progress, "rows", self._total) as report:
+            done = 0
             for rows in _within_column_limit(self):
-                previous, pending = pending, pool.submit(compress_chunk, rows)
-                if previous is not None:
-                    yield previous.result()
+                yield rows
                 done += len(rows)
                 report(done, "")
-            if pending is not None:
-                yield pending.result()
 
     def load(self) -> Rows:
         """Every row in memory, for a method that revisits them at each step."""
@@ -111,6 +109,21 @@ class Stream:
         if not extent.features:
             raise ValueError(NO_TERMS)
         return _joined(parts)
+
+
+def in_background(work: Callable[[Item], Value], items: Iterable[Item]) -> Iterator[Value]:
+    """Each item is worked on while the next is read.
+
+    Reading stays in the caller's thread, since a source such as a database cursor may belong to it.
+    """
+    with ThreadPoolExecutor(1) as pool:
+        pending = None
+        for item in items:
+            previous, pending = pending, pool.submit(work, item)
+            if previous is not None:
+                yield previous.result()
+        if pending is not None:
+            yield pending.result()
 
 
 class _Extent:

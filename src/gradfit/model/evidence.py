@@ -12,7 +12,7 @@ from gradfit.core.curvature import of_factor
 from gradfit.core.doubled import Doubled
 from gradfit.core.factor import FINAL_ERROR
 from gradfit.core.jax_settings import own_settings
-from gradfit.core.penalty import Ridge
+from gradfit.core.penalty import Penalty
 from gradfit.core.preconditioner import Precondition, Preconditioner, precondition
 from gradfit.data.blocks import add, fold, shifted
 from gradfit.data.compressed import Compressed
@@ -136,7 +136,7 @@ class Evidence:
             if not self._is_unchanged(data):
                 return Uncertainty(_CHANGED)
             with np.errstate(all="ignore"):
-                preconditioner = precondition(compress_rows(data).as_factor(), Ridge(), self.has_intercept)
+                preconditioner = precondition(compress_rows(data).as_factor(), Penalty(), self.has_intercept)
         if isinstance(data, Rows) and not data.is_small and np.isnan(self.quality.mean_square).any():
             return Uncertainty(_CHANGED)
         is_fitted = np.append(self.has_intercept, preconditioner.whitener.any(axis=0))

@@ -9,15 +9,18 @@ from typing import Any, NamedTuple, overload
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gradfit.core.arrays import as_columns
 from gradfit.core.checks import check_number
 from gradfit.core.inputs import without_a_copy
 from gradfit.core.jax_settings import own_settings
 from gradfit.core.matrices import Narrower
+from gradfit.data.compressed import Compressed
 from gradfit.data.devices import placed_like
+from gradfit.data.other_rows import r_squared
 from gradfit.data.rows import as_numbers
-from gradfit.data.sources import DataLike
+from gradfit.data.sources import DataLike, Source
 from gradfit.data.tables import is_table, read_features
 from gradfit.data.tables.series import for_prediction, is_series
 from gradfit.model import storage
@@ -95,6 +98,19 @@ class Model(Fitted):
                 margin = self._as_theta(prediction_margin(self, jax.device_get(batch), interval))
                 yield Prediction(value, value - margin, value + margin)
             batch = next(batches, None)
+
+    def score(self, X: DataLike, y: ArrayLike | None = None, weights: ArrayLike | None = None) -> Any:
+        """R² on other rows, about their own mean, shaped as `intercept`.
+
+        Args:
+            X, y, weights: as for `fit`. A table needs the model's columns, and its incomplete rows are left out.
+        """
+        source = Source(X, y, weights)
+        if self.schema is not None and (source.is_table or y is None) and not isinstance(X, Compressed):
+            features = [column.name for column in self.schema.features]
+            source = replace(source, features=features, target=self.targets if y is None else None)
+        with own_settings():
+            return self._as_theta(r_squared(as_columns(self.theta), self.schema, source.open())[None])[0]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a JSON file, atomically. It holds no rows."""

@@ -5,6 +5,7 @@ from gradfit.plot.bowl import contours, surface
 from gradfit.plot.curves import convergence
 from gradfit.plot.derivatives import verify
 from gradfit.plot.panels import animate, overview
+from gradfit.plot.paths import path
 from gradfit.plot.points import fit, residuals
 from gradfit.plot.spread import bands
 from gradfit.plot.sweeps import grid, sweep
@@ -18,6 +19,7 @@ __all__ = [
     "fit",
     "grid",
     "overview",
+    "path",
     "progress",
     "residuals",
     "scaling",

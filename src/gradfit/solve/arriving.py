@@ -16,6 +16,7 @@ from gradfit.core.batches import Batches
 from gradfit.core.cost import Problem, costs
 from gradfit.core.loop import State
 from gradfit.core.objective import Place, Pool
+from gradfit.core.penalty import Penalty
 from gradfit.core.result import RUNNING, Result
 from gradfit.core.task import Recipe, Task
 from gradfit.data.compressed import Compressed
@@ -27,9 +28,9 @@ from gradfit.options import Options
 from gradfit.progress import progress_bar
 from gradfit.solve import driver, runs
 from gradfit.solve.driver import Run
+from gradfit.solve.held_out import Validation, with_validation
 from gradfit.solve.on_rows import problem_of_rows
 from gradfit.solve.prepare import Grid, Prepared, as_task, factored, place_in_rows, shape_of
-from gradfit.solve.validation import Validation, with_validation
 
 
 def run_as_rows_arrive(
@@ -168,7 +169,7 @@ class _Descent:
             weights = np.ones((len(window), 1)) if window.weights is None else window.weights
             window = replace(window, weights=weights / (self.seen.weight / self.rows_seen))
         options = self.options
-        problem = problem_of_rows(window, options.penalty, options.intercept, options.float_type, is_pool=True)
+        problem = problem_of_rows(window, Penalty(), options.intercept, options.float_type, is_pool=True)
         return problem._replace(total_weight=float(len(window)))
 
     def _goes_on(self) -> bool:
@@ -186,7 +187,7 @@ def _check_passes(stream: Stream, options: Options) -> None:
         return
     once = "an iterator can be read only once; pass arrays, a file or a list of chunks"
     if _needs_all_rows_first(options):
-        raise ValueError(f"precondition and stop='cost_change' need a pass over the rows before the steps, and {once}")
+        raise ValueError(f"precondition, standardize and stop='cost_change' need a pass before the steps, and {once}")
     if options.count == "epochs" and (options.max_steps or 0) > 1:
         raise ValueError(f"max_steps counts epochs, so this needs more than one pass over the rows, and {once}")
     if options.resume and options.resume.place.step != options.resume.steps:
@@ -194,7 +195,9 @@ def _check_passes(stream: Stream, options: Options) -> None:
 
 
 def _needs_all_rows_first(options: Options) -> bool:
-    return options.chosen_precondition(has_factor=True) != "none" or options.stop == "cost_change"
+    return (
+        options.chosen_precondition(has_factor=True) != "none" or options.stop == "cost_change" or options.standardize
+    )
 
 
 def _gains_from_all_rows(first: Rows, options: Options) -> bool:

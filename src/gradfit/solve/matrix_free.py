@@ -8,13 +8,13 @@ import numpy as np
 
 from gradfit.core.arrays import EPS, epsilon, namespace, power_of_two_above, reciprocal
 from gradfit.core.cost import Problem
+from gradfit.core.penalty import Penalty
 from gradfit.core.preconditioner import Preconditioner, column_scale
-from gradfit.core.rank import data_noise
+from gradfit.core.rank import true_spread
 from gradfit.core.task import Task
 from gradfit.data.blocks import add, fold, one_blas_thread
-from gradfit.data.compression import column_resolution
 from gradfit.data.fingerprint import Fingerprint
-from gradfit.data.moments import means_and_variances
+from gradfit.data.moments import column_resolution, means_and_variances
 from gradfit.data.residuals import mean_squares
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.options import Options
@@ -44,7 +44,7 @@ def probe(
     mean, variance = means_and_variances(rows)
     if not np.isfinite(variance).all():
         return None
-    scaling = _scaling(mean, variance, rows, options)
+    scaling = _scaling(mean, variance, rows, problem.penalty, options)
     varies = np.append(False, scaling.spread > 0)
     start = np.where(varies, np.random.default_rng(0).standard_normal(len(varies)), 0)[:, None]
     unit = power_of_two_above(scaling.y_scale)
@@ -54,6 +54,7 @@ def probe(
     settings = descent.settings((len(varies), len(unit)), options.float_type, most_steps)
     task = in_dtype(Task(problem._replace(y=problem.y * 0), scaling, settings))
 
+    is_ridged = bool(problem.penalty.curvature.all())
     sizes, betas, eps = [], [], epsilon(settings.tol)
     for state, result in stretches(recipe, task, longest=1):
         if size := np.asarray(state.memory.step_size)[0]:
@@ -62,7 +63,7 @@ def probe(
         left = np.where(varies, np.asarray(state.point.phi)[:, 0], 0)
         with one_blas_thread():
             remaining, gradient = np.linalg.norm(left), np.linalg.norm(np.asarray(state.point.gradient)[:, 0])
-        is_flat = remaining > _RESOLVED and gradient < eps**_FLAT_GRADIENT * remaining and problem.penalty.is_absent
+        is_flat = remaining > _RESOLVED and gradient < eps**_FLAT_GRADIENT * remaining and not is_ridged
         if is_flat:  # the gradient shrinks as the square of the flatness, so ask the rows themselves
             is_flat = (
                 _hypothesis_size(np.asarray(result.theta)[:, :1] / unit[0], rows) < eps**_FLAT_HYPOTHESIS * remaining
@@ -112,13 +113,13 @@ def _apparent_condition(X: np.ndarray) -> float:
     return math.sqrt(mean_square) + math.sqrt(mean_square - 1) if 1 < mean_square < np.inf else 1.0
 
 
-def _scaling(mean: np.ndarray, variance: np.ndarray, rows: Rows, options: Options) -> Preconditioner:
+def _scaling(mean: np.ndarray, variance: np.ndarray, rows: Rows, penalty: Penalty, options: Options) -> Preconditioner:
     """What the columns' moments say. It takes the scaled Hessian for the identity."""
     n = rows.features
     centre = mean[:n] if options.intercept else np.zeros(n)
     spread = np.sqrt(variance if options.intercept else variance + mean**2)
-    varying = np.where(data_noise(spread[:n], centre, column_resolution(rows)) < np.inf, spread[:n], 0)
-    penalised = np.hypot(varying, options.penalty.curvature**0.5)
+    varying = true_spread(spread[:n], centre, column_resolution(rows))
+    penalised = np.hypot(varying, penalty.curvature**0.5)
     return Preconditioner(
         mean=centre,
         spread=penalised,

@@ -9,7 +9,7 @@ import numpy as np
 from gradfit.core.arrays import Array
 from gradfit.core.cost import Matrix, Problem
 from gradfit.core.matrices import ALIGNMENT, Borrowed, Narrower, Sparse
-from gradfit.core.penalty import Ridge
+from gradfit.core.penalty import Penalty
 from gradfit.data.blocks import in_threads
 from gradfit.data.devices import cpu_devices, default_device, placed_like
 from gradfit.data.rows import Rows, is_sparse
@@ -19,7 +19,7 @@ _LENT_VALUES = 2**18  # fewer are copied in no time
 
 
 def problem_of_rows(
-    rows: Rows, penalty: Ridge, intercept: bool, dtype: Any, host: HostProducts | None = None, is_pool: bool = False
+    rows: Rows, penalty: Penalty, intercept: bool, dtype: Any, host: HostProducts | None = None, is_pool: bool = False
 ) -> Problem:
     """The loop runs where X lies, or for host arrays on the default device."""
 

@@ -12,15 +12,15 @@ from gradfit.core import loop
 from gradfit.core.arrays import Scalar
 from gradfit.core.error import finalise, rounding_error
 from gradfit.core.factor import Cholesky, Factor, by_cholesky
-from gradfit.core.penalty import Ridge
+from gradfit.core.penalty import Penalty
 from gradfit.core.preconditioner import Preconditioner, precondition
 from gradfit.core.rank import whole_space
 from gradfit.core.result import Result
 from gradfit.core.task import Settings, Task
 from gradfit.data.compressed import Compressed
-from gradfit.data.compression import as_compressed, column_resolution
+from gradfit.data.compression import as_compressed
 from gradfit.data.devices import cpu_device, on_device
-from gradfit.data.moments import Moments
+from gradfit.data.moments import Moments, column_resolution
 from gradfit.data.rows import Rows
 from gradfit.options import Options
 from gradfit.programs import compiled_small
@@ -31,7 +31,7 @@ class _Given(NamedTuple):
     moments: Moments
     rows: float
     resolution: Scalar
-    penalty: Ridge
+    penalty: Penalty
     intercept: float
     settings: Settings
 
@@ -45,7 +45,7 @@ def solve_in_one_call(
         moments=_with_more_columns(moments, size),
         rows=float(rows.used),
         resolution=max(column_resolution(rows).flat),
-        penalty=options.penalty,
+        penalty=options.penalty(n),
         intercept=float(options.intercept),
         settings=options.settings((size + 1, 1), np.float64, options.step_limit()),
     )

@@ -6,6 +6,7 @@ A column of zeros has no gradient, and a row of zeros or of no weight has no cos
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from gradfit.core.cost import Problem
@@ -61,7 +62,10 @@ def with_more_columns(recipe: Recipe, task: Task, is_brief: bool) -> Task:
     if is_compressed:  # a row for the means, one for what is unexplained, and the triangle
         m = _padded_size(len(X) - 2, least) + 2
         problem = problem._replace(y=_enlarged(problem.y, m, targets), ones=_enlarged(problem.ones, m, 1))
-    problem = problem._replace(X=_enlarged(X, len(problem.y), n))
+    problem = problem._replace(
+        X=_enlarged(X, len(problem.y), n),
+        penalty=jax.tree.map(lambda values: _enlarged(values, n, 1) if np.ndim(values) else values, problem.penalty),
+    )
     preconditioner = preconditioner._replace(
         mean=_enlarged(preconditioner.mean, n),
         spread=_enlarged(preconditioner.spread, n),
@@ -84,7 +88,8 @@ def brief_size(features: int) -> int:
 def trimmed(result: Result, features: int) -> Result:
     """Without the slopes of the padding."""
     history = result.history and result.history._replace(theta=result.history.theta[..., : features + 1, :])
-    return result._replace(theta=result.theta[..., : features + 1, :], history=history)
+    face = result.face and result.face._replace(undetermined=result.face.undetermined[..., : features + 1])
+    return result._replace(theta=result.theta[..., : features + 1, :], history=history, face=face)
 
 
 def _padded_size(size: int, least: int) -> int:

@@ -6,8 +6,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gradfit.core.factor import CORRECTABLE_ERROR, uncorrected_error
+from gradfit.core.stopping import default_tol
 from gradfit.limits import MAX_FALLBACK_COLUMNS
 from gradfit.options import Options
+from gradfit.penalties import is_given
 
 ONE_CALL_COLUMNS = 32  # up to here, calling NumPy for a factor takes longer than the factor does
 FLOAT32_COLUMNS = 200  # from here float32 products save more than the passes that correct them cost
@@ -18,6 +20,8 @@ WIDE_COLUMNS = 500  # below this a factor always costs less than conjugate gradi
 COLUMNS_PER_STEP = 80  # a dense factor of n columns costs about n / 80 matrix-free steps
 SPARSE_FACTOR_WORK = 2e9  # rows × columns², below which a sparse matrix is compressed like a dense one
 SPARSE_STEP_WORK = 100  # of a factor's operations, that take as long as a sparse step does for each entry
+WORKING_SET_COLUMNS = 256  # with fewer, a working set would soon hold them all
+FACTORED_LASSO_COLUMNS = 1_000  # up to here one factor of tall rows costs less than a working set's several passes
 PROBE_STEPS = (50, 10_000)  # the least that is worth starting, and the most unless max_steps is higher
 
 
@@ -44,7 +48,7 @@ def plans(shape: Shape, options: Options) -> list[Plan]:
         return [Plan("compressed", refines=refines)]
 
     m, n = shape.rows, shape.features
-    factor_rows = min(m, n) if options.penalty.is_absent else n
+    factor_rows = n if options.has_ridge else min(m, n)
     can_factor = factor_rows * n <= MAX_FALLBACK_COLUMNS**2
     found = []
     if steps := _probe_steps(shape, options, can_factor):
@@ -57,14 +61,33 @@ def plans(shape: Shape, options: Options) -> list[Plan]:
     if m > n and options.method != "qr":
         in_one_call = refines and _suits_one_call(shape, options)
         found.append(
-            Plan("cholesky in one call" if in_one_call else "cholesky", _allowed_error(options), refines=refines)
+            Plan("cholesky in one call" if in_one_call else "cholesky", allowed_error(options), refines=refines)
         )
     return [*found, Plan("qr", refines=refines)]
 
 
+def suits_a_working_set(shape: Shape, options: Options) -> bool:
+    """Whether a fit with kinks should take only some of the columns at a time."""
+    m, n = shape.rows, shape.features
+    is_plain = options.is_automatic and options.compress and not options.keeps_history
+    if not (options.has_kinks and is_plain and n > WORKING_SET_COLUMNS and shape.kind != "compressed"):
+        return False
+    if not is_given(options.l1):  # bounds alone leave most slopes free
+        return m < n
+    return shape.kind == "sparse" or not options.is_squared or n > FACTORED_LASSO_COLUMNS or m < 4 * n
+
+
+def suits_a_factor(shape: Shape, options: Options) -> bool:
+    """For a path, whose many fits share it."""
+    most = FACTORED_LASSO_COLUMNS if options.has_kinks else MAX_FALLBACK_COLUMNS
+    is_narrow = shape.features <= most or (shape.kind != "sparse" and not options.has_kinks)
+    return is_narrow and not options.needs_rows
+
+
 def is_refined(options: Options) -> bool:
     """A user who steers the descent gets just that descent."""
-    return options.is_automatic and not options.needs_rows and options.stop == "error" and bool(options.tol != 0)
+    is_quadratic = not (options.needs_rows or options.has_kinks)
+    return options.is_automatic and is_quadratic and options.stop == "error" and bool(options.tol != 0)
 
 
 def expected_steps(condition: float) -> float:
@@ -76,22 +99,25 @@ def expected_steps(condition: float) -> float:
 def _suits_one_call(shape: Shape, options: Options) -> bool:
     """Not a table: reading one outweighs the gain, and a command would wait for the longer compilation."""
     is_usual = options.float_type is np.float64 and options.theta0 is None and not options.keeps_history
+    is_usual = is_usual and options.has_plain_penalty
     return is_usual and shape.kind in ("dense", "device") and shape.features <= ONE_CALL_COLUMNS and shape.targets == 1
 
 
-def _allowed_error(options: Options) -> float:
+def allowed_error(options: Options) -> float:
     if options.method == "normal":
         return NORMAL_EQUATION_ERROR
     if is_refined(options) or options.costs_on_rows:  # the factor only preconditions
         return CORRECTABLE_ERROR
     allowed = uncorrected_error(options.float_type)
+    if options.has_kinks and options.float_type is np.float64:  # the error is then judged on the slopes that can move
+        return float(options.tol or default_tol(np.float64)) / 2
     return min(allowed, float(options.tol) / 10) if options.tol else allowed
 
 
 def _probe_steps(shape: Shape, options: Options, can_factor: bool) -> int:
     """As many as a factor would cost; 0 if the matrix-free route shouldn't be tried."""
     m, n = shape.rows, shape.features
-    if options.is_direct or options.precondition == "whiten":
+    if options.is_direct or options.precondition == "whiten" or options.has_kinks:
         return 0
     least, most = PROBE_STEPS[0], max(PROBE_STEPS[1], int(options.max_steps or 0))
     if not can_factor:

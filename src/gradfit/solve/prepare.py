@@ -11,6 +11,7 @@ from gradfit.core.cost import Problem
 from gradfit.core.losses import as_loss
 from gradfit.core.matrices import Sparse
 from gradfit.core.objective import Place, Pool
+from gradfit.core.penalty import Penalty
 from gradfit.core.preconditioner import Preconditioner, precondition
 from gradfit.core.result import Result
 from gradfit.core.seeds import Seed, key_words
@@ -19,7 +20,7 @@ from gradfit.data.compressed import Compressed
 from gradfit.data.compression import compress_by_cholesky, compress_by_qr
 from gradfit.data.devices import cpu_devices, default_device
 from gradfit.data.fingerprint import Fingerprint
-from gradfit.data.moments import second_moments
+from gradfit.data.moments import column_spreads, second_moments
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.data.schema import NO_TERMS
 from gradfit.limits import check_factor_size
@@ -40,6 +41,7 @@ class Prepared(NamedTuple):
 
     problem: Problem | None  # None if `result` is set
     preconditioner: Preconditioner
+    penalty: Penalty
     compressed: Compressed | None = None
     fingerprint: Fingerprint | None = None
     host: HostProducts | None = None  # keeps the problem's X alive
@@ -82,7 +84,7 @@ def prepare(data: Rows | Compressed, plan: Plan, options: Options) -> Prepared |
         return prepared._replace(pool=prepared.problem)
     rows = data.with_weights_in_range()
     return prepared._replace(
-        pool=problem_of_rows(rows, options.penalty, options.intercept, options.float_type, is_pool=True)
+        pool=problem_of_rows(rows, prepared.penalty, options.intercept, options.float_type, is_pool=True)
     )
 
 
@@ -98,7 +100,7 @@ def _for_the_cost(data: Rows, plan: Plan, options: Options) -> Prepared | None:
             solved := solve_in_one_call(data, moments, plan.allowed_error, options)
         ):
             compressed, preconditioner, result = solved
-            return Prepared(None, preconditioner, compressed, result=result)
+            return Prepared(None, preconditioner, options.penalty(data.features), compressed, result=result)
         compressed = compress_by_cholesky(data, moments, plan.allowed_error, precision)
     if compressed is None:
         return None
@@ -108,7 +110,7 @@ def _for_the_cost(data: Rows, plan: Plan, options: Options) -> Prepared | None:
     # Rows of no weight would change the batches, and the time of a step that the user wants to measure.
     rows = data if options.is_batched or not options.compress else with_more_rows(data)
     in_place = is_sparse(data.X) or _is_quicker_in_place(data, prepared.preconditioner, options)
-    problem, host = _on_rows(rows, options, in_place)
+    problem, host = _on_rows(rows, prepared.penalty, options, in_place and not options.has_kinks)
     return prepared._replace(problem=problem, host=host)
 
 
@@ -195,16 +197,18 @@ def _is_quicker_in_place(rows: Rows, preconditioner: Preconditioner, options: Op
 
 
 def factored(compressed: Compressed, options: Options) -> Prepared:
-    factor, penalty = compressed.as_factor(), options.penalty
-    if not penalty.is_absent:
+    factor = compressed.as_factor()
+    penalty = options.penalty(factor.features, factor.spread if options.standardize else None)
+    if penalty.has_ridge or penalty.kinks is not None:
         check_factor_size(factor.features, factor.features)
     with np.errstate(all="ignore"):  # collinear columns have no inverse
         preconditioner = precondition(factor, penalty, options.intercept)
-    return Prepared(factor.problem(penalty, options.intercept), preconditioner, compressed)
+    return Prepared(factor.problem(penalty, options.intercept), preconditioner, penalty, compressed)
 
 
 def _matrix_free(rows: Rows, plan: Plan, options: Options) -> Prepared | None:
-    problem, host = _on_rows(rows, options, in_place=True)
+    penalty = options.penalty(rows.features, column_spreads(rows) if options.standardize else None)
+    problem, host = _on_rows(rows, penalty, options, in_place=True)
     if host is not None and options.is_squared:
         problem = with_longer_products(problem)
     found = probe(rows, problem, options, plan.probe_steps, may_give_up=plan.has_fallback and options.is_automatic)
@@ -213,10 +217,10 @@ def _matrix_free(rows: Rows, plan: Plan, options: Options) -> Prepared | None:
     preconditioner, fingerprint = found
     if is_singular(preconditioner) and plan.has_fallback and not is_sparse(rows.X):
         return None  # a factor judges the rank better, and on dense rows it costs little more
-    return Prepared(problem, preconditioner, fingerprint=fingerprint, host=host)
+    return Prepared(problem, preconditioner, penalty, fingerprint=fingerprint, host=host)
 
 
-def _on_rows(rows: Rows, options: Options, in_place: bool) -> tuple[Problem, HostProducts | None]:
+def _on_rows(rows: Rows, penalty: Penalty, options: Options, in_place: bool) -> tuple[Problem, HostProducts | None]:
     rows = rows.with_weights_in_range()
     host = HostProducts(rows) if in_place and rows.on_host and default_device() in cpu_devices() else None
-    return problem_of_rows(rows, options.penalty, options.intercept, options.float_type, host), host
+    return problem_of_rows(rows, penalty, options.intercept, options.float_type, host), host

@@ -62,7 +62,7 @@ def _steps(start: Result, rows: Rows | Stream, prepared: Prepared, options: Opti
     contraction = min(float((preconditioner.rounding + EPS * (1 + offset)) * preconditioner.amplification), 1)
     # Centring the gradient cancels each mean times the mean residual, which is small only after the first step.
     cancellation = EPS * offset * preconditioner.amplification / slope_size(theta.high, preconditioner)
-    unit, whitened, penalty = power_of_two_above(preconditioner.y_scale), preconditioner.whitened, options.penalty
+    unit, whitened, penalty = power_of_two_above(preconditioner.y_scale), preconditioner.whitened, prepared.penalty
 
     steps, previous_size = 0, np.inf
     while steps < min(most_steps, _MOST_PASSES):

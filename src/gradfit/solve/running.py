@@ -33,7 +33,7 @@ def run(prepared: Prepared, options: Options) -> Run:
 
 def descend(prepared: Prepared, options: Options, grid: Grid | None = None) -> Run:
     recipe, task = as_task(prepared, options, grid)
-    with _where_fastest(task):
+    with where_fastest(task):
         return driver.drive(recipe, task, options.progress, options.resume)
 
 
@@ -47,7 +47,7 @@ def each_of(together: Run, grid: Grid) -> Iterator[Run]:
 
 
 def finalised(ended: Run, prepared: Prepared, options: Options) -> Run:
-    result, preconditioner = ended.result, loop_preconditioner(prepared, options)
+    result, preconditioner = ended.result, loop_preconditioner(prepared, options).on(ended.result.face)
     if result.history is not None:
         result = result._replace(history=jax.tree.map(itemgetter(result.history.step >= 0), result.history))
     with np.errstate(all="ignore"):  # theta may have blown up
@@ -58,11 +58,11 @@ def finalised(ended: Run, prepared: Prepared, options: Options) -> Run:
 def stable_rate(prepared: Prepared, options: Options) -> float:
     """Apart from the run, since few runs need it, and with batches it costs a pass over the rows."""
     recipe, task = as_task(prepared, replace(options, resume=None))
-    with _where_fastest(task):
+    with where_fastest(task):
         return float(runs.stable_rate(recipe, driver.in_dtype(task)))
 
 
-def _where_fastest(task: Task) -> AbstractContextManager[None]:
+def where_fastest(task: Task) -> AbstractContextManager[None]:
     """A GPU waits for the host at each turn of a loop, so small compressed steps are far quicker on the CPU."""
     is_compressed = np.ndim(task.problem.ones) > 0 and task.pool is None
     return on_device(cpu_device() if is_compressed and task.problem.X.shape[1] <= MOST_HOST_COLUMNS else None)

@@ -13,13 +13,17 @@ from gradfit.core.task import StopName
 from gradfit.data.sources import ValidationLike
 from gradfit.model import Model
 from gradfit.options import Columns, Device, MethodName, Missing, Precision, Theta0
+from gradfit.penalties import Bounds, PerSlope
 from gradfit.protocols import Optimizer, Schedule
 
 
 class FitOptions(TypedDict, total=False):
     intercept: bool
     weights: ArrayLike | None
-    l2: float
+    l1: PerSlope
+    l2: PerSlope
+    bounds: Bounds | None
+    standardize: bool
     loss: LossName | LossFunction
     method: MethodName | Optimizer
     learning_rate: float | Schedule | None

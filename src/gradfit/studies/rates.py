@@ -12,7 +12,7 @@ def known_rate(model: Model) -> float:
     method, alpha, beta = model.method.split()[-1], model.learning_rate, model.momentum or 0.0
     if method not in ("gd", "momentum", "nesterov", "cg") or model.curvature is None:
         return math.nan
-    if model.batch_size or "averaged" in model.method:
+    if model.batch_size or "averaged" in model.method or "proximal" in model.method:
         return math.nan
     if method == "cg":  # Chebyshev's bound, which few or clustered eigenvalues beat
         root = math.sqrt(model.curvature[1] / model.curvature[0])

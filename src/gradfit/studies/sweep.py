@@ -149,7 +149,8 @@ def _sweep(X: Any, y: Any, arguments: dict[str, Any], grid: Grid, sizes: Sequenc
                 models.append(model)
             limits.append(stable_rate(prepared, options))
     assert prepared is not None
-    return _Part(models, limits, messages.undetermined_columns(models[0], prepared, job.options))
+    undetermined = np.flatnonzero(prepared.preconditioner.on(run.result.face).undetermined[1:])
+    return _Part(models, limits, messages.undetermined_columns(models[0], undetermined, job.options))
 
 
 def _listed_sizes(batch_sizes: Any) -> list[Any]:

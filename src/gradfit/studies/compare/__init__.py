@@ -13,6 +13,7 @@ from gradfit.data.sources import DataLike
 from gradfit.data.synthetic_data import Synthetic
 from gradfit.fitting import fit
 from gradfit.options import DEFAULTS, DIRECT, MethodName, Options
+from gradfit.penalties import has_kinks
 from gradfit.protocols import Optimizer
 from gradfit.studies.compare.contestant import Contestant
 from gradfit.studies.compare.machine import describe_machine
@@ -25,7 +26,18 @@ Candidate: TypeAlias = MethodName | Optimizer | FitOptions
 
 _DEFAULT_METHODS: tuple[MethodName, ...] = ("auto", "gd", "momentum", "cg", "normal", "qr")
 _DEFAULT_TOL = 1e-8  # looser than `fit`'s, since methods without doubled precision must reach it too
-_DESCRIBE_THE_PROBLEM = ("l2", "loss", "intercept", "target", "features", "missing", "device")
+_DESCRIBE_THE_PROBLEM = (
+    "l1",
+    "l2",
+    "bounds",
+    "standardize",
+    "loss",
+    "intercept",
+    "target",
+    "features",
+    "missing",
+    "device",
+)
 
 
 def compare(
@@ -57,6 +69,8 @@ def compare(
     check_count("repeats", repeats, 1)
     check_choice("both_forms", both_forms, (True, False))
     check_number("time_limit", time_limit, lambda seconds: seconds > 0, "a positive number of seconds")
+    if methods is _DEFAULT_METHODS and has_kinks(options.get("l1", 0), options.get("bounds")):
+        methods = ("auto", "gd", "nesterov")
     shared: dict[str, Any] = {"tol": _DEFAULT_TOL, "progress": False, **options}
     weights, device = shared.pop("weights", None), find_device(shared.get("device"))
     problem = {name: value for name, value in shared.items() if name in _DESCRIBE_THE_PROBLEM}

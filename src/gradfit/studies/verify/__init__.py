@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradfit.core.arrays import EPS
-from gradfit.core.checks import checked_dtype, lists_its_options
+from gradfit.core.checks import check_number, checked_dtype, lists_its_options
 from gradfit.core.jax_settings import own_settings
 from gradfit.core.losses import LossFunction, LossName, as_loss
+from gradfit.core.penalty import Penalty
 from gradfit.core.seeds import Seed, as_integer
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.data.schema import Schema
@@ -66,6 +67,7 @@ def verify(
     'Your gradient is 2 times too large, as if the cost lacked its ½.'
     """
     with own_settings():
+        check_number("l2", l2, lambda number: number >= 0, "a number, at least 0")
         options = Options.of({"intercept": intercept, "l2": l2, "loss": loss})
         source = Source(
             X, y, weights=weights, target=target, features=features, missing=missing, intercept=options.intercept
@@ -76,7 +78,9 @@ def verify(
         data = _as_given(rows, X, y)
         layout = _layout(rows, params, points, options.intercept, has_own_cost=cost is not None)
         if cost is None:
-            reference = Reference.of_ours(rows.with_weights_in_range(), as_loss(options.loss), options.penalty, layout)
+            reference = Reference.of_ours(
+                rows.with_weights_in_range(), as_loss(options.loss), Penalty(float(l2)), layout
+            )
         else:
             reference = _users_reference(cost, *data, layout)
 
@@ -90,10 +94,10 @@ def verify(
             checker=checker,
             layout=layout,
             rows=rows,
-            l2=float(options.l2),
+            l2=float(l2),
             gradient=gradient and UsersFunction("gradient", gradient, *data, layout),
             hessian=hessian and UsersFunction("Hessian", hessian, *data, layout),
-            by_hand=ByHand(rows.with_weights_in_range(), options.penalty, layout) if has_formulas else None,
+            by_hand=ByHand(rows.with_weights_in_range(), Penalty(float(l2)), layout) if has_formulas else None,
         )
         if cost is not None and _broadcasts(reference, layout):
             report = replace(examination, gradient=None, hessian=None).report(chosen.astype(rows.y.dtype))

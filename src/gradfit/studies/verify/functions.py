@@ -11,7 +11,7 @@ import numpy as np
 
 from gradfit.core.by_hand import gradient_sums, residuals
 from gradfit.core.jax_settings import users_settings
-from gradfit.core.penalty import Ridge
+from gradfit.core.penalty import Penalty
 from gradfit.data.blocks import fold
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.studies.verify.layout import Layout, flatten, leaves
@@ -93,7 +93,7 @@ class ByHand:
     """The textbook's formulas for the squared loss, in the dtype of the rows."""
 
     rows: Rows
-    penalty: Ridge
+    penalty: Penalty
     layout: Layout
 
     def gradients(self, points: np.ndarray) -> tuple[np.ndarray, np.dtype]:

@@ -12,7 +12,7 @@ import numpy as np
 from gradfit.core.arrays import EPS
 from gradfit.core.cost import Problem, costs
 from gradfit.core.losses import Loss
-from gradfit.core.penalty import Ridge
+from gradfit.core.penalty import Penalty
 from gradfit.data.devices import cpu_devices, default_device
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.programs import compiled
@@ -56,7 +56,7 @@ class Reference:
     host: HostProducts | None = None  # keeps X alive
 
     @classmethod
-    def of_ours(cls, rows: Rows, loss: Loss, penalty: Ridge, layout: Layout) -> "Reference":
+    def of_ours(cls, rows: Rows, loss: Loss, penalty: Penalty, layout: Layout) -> "Reference":
         is_large, has_intercept = rows.values > LARGE_VALUES, bool(layout.intercepts.size)
         stays = (is_large or is_sparse(rows.X)) and default_device() in cpu_devices()
         host = HostProducts(rows) if stays else None

@@ -1,0 +1,62 @@
+"""Rows other than those that were fitted, in the fit's columns."""
+
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from gradfit.core.cost import costs
+from gradfit.core.penalty import Penalty
+from gradfit.data.compressed import Compressed
+from gradfit.data.compression import compress_chunk
+from gradfit.data.residuals import mean_squares
+from gradfit.data.rows import Rows
+from gradfit.data.schema import Schema
+from gradfit.data.sources import Data, merged
+from gradfit.data.streams import Stream
+
+Part = TypeVar("Part", bound=Rows | Compressed)
+
+
+def in_columns(data: Part, schema: Schema | None, features: int, targets: int) -> Part:
+    """Plain arrays are matched by position."""
+    if schema is not None and data.schema is not None:
+        for known, column in zip(schema.features, (schema | data.schema).features, strict=True):
+            if unseen := set(column.levels) - set(known.levels):
+                raise ValueError(f"column {column.name!r} has the level {min(unseen)!r}, which the fit lacks")
+        data = data.recoded(schema)  # type: ignore[assignment]
+    if (data.features, data.width - data.features) != (features, targets):
+        found = f"{data.features} and {data.width - data.features}"
+        raise ValueError(f"X and y have {found} columns, not {features} and {targets}")
+    return data
+
+
+def mean_squared_errors(theta: np.ndarray, data: Rows | Compressed) -> np.ndarray:
+    """For each θ in a stack shaped (…, n + 1, k), and each target."""
+    columns = np.moveaxis(theta.astype(np.float64), -2, 0).reshape(theta.shape[-2], -1)
+    copies = columns.shape[1] // theta.shape[-1]
+    if isinstance(data, Compressed):
+        problem = data.as_factor().problem(Penalty(), intercept=1.0)
+        found = 2 * costs(columns, problem._replace(y=np.tile(problem.y, copies)))
+    else:
+        found = np.array([mean_squares(one, data) for one in np.hsplit(columns, copies)])
+    return np.reshape(found, (*theta.shape[:-2], theta.shape[-1]))
+
+
+def r_squared(theta: np.ndarray, schema: Schema | None, data: Data) -> np.ndarray:
+    """About these rows' own mean, for each target."""
+    errors, targets = np.zeros(theta.shape[1]), list[Compressed]()
+    for given in data if isinstance(data, Stream) else [data]:
+        part = in_columns(given, schema, len(theta) - 1, theta.shape[1])
+        if not part.weight:
+            continue
+        found = mean_squared_errors(theta, part)
+        if isinstance(part, Rows):
+            if not np.isfinite(found).all():
+                part.require_finite()
+            part = compress_chunk(replace(part, X=part.y[:, :1] * 0, schema=None, given_precision=0.0))
+        errors, targets = errors + part.weight * found, [merged([*targets, part])]
+    if not targets:
+        raise ValueError("there are no rows of positive weight to score")
+    variance = (targets[0].factor[:, targets[0].features :] ** 2).sum(axis=0)
+    return 1 - errors / targets[0].weight / np.where(variance > 0, variance, np.nan)

@@ -1,0 +1,194 @@
+"""Fits along a range of penalties, and their cross-validation."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple, Unpack, get_args
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gradfit.core.checks import check_choice, check_names
+from gradfit.core.jax_settings import own_settings
+from gradfit.data.blocks import in_threads
+from gradfit.data.compressed import Compressed
+from gradfit.data.folds import Divider, Folds, Label, check_folds, complements
+from gradfit.data.other_rows import mean_squared_errors
+from gradfit.data.rows import Rows
+from gradfit.data.schema import Schema
+from gradfit.data.sources import Data, DataLike, compressed_parts, merged
+from gradfit.data.streams import Stream, in_background
+from gradfit.data.tables.selection import as_names
+from gradfit.errors import ConvergenceWarning, EmptyTableError
+from gradfit.job import open_data
+from gradfit.options import DEFAULTS, Options, chosen
+from gradfit.solve.plan import allowed_error, suits_a_factor
+from gradfit.solve.prepare import shape_of
+from gradfit.studies.keywords import FitOptions
+from gradfit.studies.path.fitter import Fits, Fitter
+from gradfit.studies.path.results import Path, PenaltyName
+
+_OF_THE_DATA = ("weights", "target", "features", "missing", "distributed")
+
+
+def path(
+    X: DataLike | None,
+    y: ArrayLike | None = None,
+    penalty: PenaltyName = "l1",
+    values: ArrayLike | None = None,
+    folds: int | str | ArrayLike | None = None,
+    **options: Unpack[FitOptions],
+) -> Path:
+    """Fit at each value of a penalty, starting from the last fit. With `folds`, also score each on rows left out.
+
+    Args:
+        X, y: as for `fit`. With the squared loss, the rows are read once.
+        penalty: which option to vary. If that option holds a number for each slope, each value multiplies those.
+        values: of the penalty. Left out, 100 of them, from where it does everything to where it does little.
+        folds: a count, a label for each row, or the name of a column of labels. Each label is a fold.
+        options: those of `fit`. `seed` also draws the folds.
+
+    >>> path([1, 2, 3, 4], [3, 5, 7, 9], values=[2.5, 1.25, 0]).theta[:, 1]
+    array([0., 1., 2.])
+    """
+    check_names(options, ["penalty", "values", "folds", *DEFAULTS])
+    with own_settings():
+        request = _Request(X, y, penalty, values, folds, chosen(options))
+        whole, divided = _read_across_hosts(request) if options.get("distributed") else _read(request)
+        fitter = request.fitter()
+        grid = fitter.grid(whole) if values is None else request.checked_values()
+        fits, *trained = _along_each(fitter, [whole, *(fold.others for fold in divided)], grid)
+        scores = [
+            mean_squared_errors(each.theta, fold.own).mean(axis=1) for each, fold in zip(trained, divided, strict=True)
+        ]
+    if short := sum((~each.converged).sum() for each in (fits, *trained)):
+        message = (
+            f"{short:,} of the path's {len(grid) * (len(divided) + 1):,} fits did not converge; raise tol or max_steps"
+        )
+        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+    return Path(
+        penalty=penalty,
+        values=grid,
+        theta=fits.theta[..., 0] if fits.theta.shape[-1] == 1 else fits.theta,
+        names=(whole.schema or Schema.unnamed(whole.features, 1)).terms,
+        folds=[fold.label for fold in divided] or None,
+        scores=np.array(scores) if divided else None,
+        fold_weights=np.array([fold.own.weight for fold in divided]) if divided else None,
+        fit_at=fits.fit_at,
+    )
+
+
+class _Fold(NamedTuple):
+    label: Label
+    own: Rows | Compressed
+    others: Rows | Compressed
+
+
+class _Request(NamedTuple):
+    X: Any
+    y: Any
+    penalty: PenaltyName
+    values: Any
+    folds: Any
+    arguments: dict[str, Any]
+
+    def fitter(self) -> Fitter:
+        check_choice("penalty", self.penalty, get_args(PenaltyName))
+        if "resume" in self.arguments:
+            raise ValueError("a path can't resume, but `fit` can resume any of its models")
+        given = self.arguments.get(self.penalty)
+        if given is not None and not (np.ndim(given) and np.any(given)):
+            raise ValueError(f"the path varies {self.penalty}, so leave it out, or give a factor for each slope")
+        others = {name: value for name, value in self.arguments.items() if name not in _OF_THE_DATA}
+        return Fitter(self.penalty, np.asarray(1.0 if given is None else given, np.float64), others)
+
+    def checked_values(self) -> np.ndarray:
+        values = np.array(self.values, np.float64)
+        if values.ndim != 1 or not len(values) or not (np.isfinite(values) & (values >= 0)).all():
+            raise ValueError("values must be a sequence of one or more numbers, none of them negative")
+        return values
+
+    def open(self) -> tuple[Options, Data]:
+        """A column of labels is read as one more feature, with a term for each level but the first."""
+        arguments = {**self.arguments, **self.fitter().options()}
+        if self.values is not None:
+            self.checked_values()
+        reading: dict[str, Any] = {"intercept": True}
+        if isinstance(self.folds, str) and "features" in arguments:
+            reading["features"] = [*(as_names(arguments["features"]) or ()), self.folds]
+        options = Options.of(arguments)
+        data = open_data(self.X, self.y, Options.of(arguments | reading), revisited=options.needs_rows)
+        if isinstance(data, Compressed) and self.folds is not None:
+            raise ValueError("compressed data can't be divided into folds; pass the rows")
+        return options, data
+
+    def divider(self) -> Divider:
+        return Divider(self.folds, self.arguments.get("seed", 0))
+
+    def parts(self, options: Options, data: Data) -> Iterator[Folds]:
+        if self.folds is None:
+            yield from (Folds({"": part}) for part in compressed_parts(data, options.progress))
+            return
+        assert not isinstance(data, Compressed)
+        chunks = data.watched(options.progress) if isinstance(data, Stream) else [data]
+        yield from in_background(lambda chunk: Folds.of(*chunk, allowed_error(options)), self.divider().divided(chunks))
+
+
+def _read(request: _Request) -> tuple[Rows | Compressed, list[_Fold]]:
+    options, data = request.open()
+    if not isinstance(data, Rows) or suits_a_factor(shape_of(data, options), options):
+        return _from_factors(merged(request.parts(options, data)), request)
+    members: Mapping[Label, np.ndarray] = {}
+    if request.folds is not None:
+        ((data, members),) = request.divider().divided([data])
+    if data.schema and not options.intercept:
+        data = data.recoded(data.schema.without_intercept())
+    every = np.arange(len(data))
+    divided = [_Fold(name, data.lazily(own), data.lazily(np.delete(every, own))) for name, own in members.items()]
+    if request.folds is not None:
+        check_folds({fold.label: fold.own.weight for fold in divided}, request.divider().count)
+    return data, divided
+
+
+def _read_across_hosts(request: _Request) -> tuple[Rows | Compressed, list[_Fold]]:
+    from gradfit.data import hosts
+
+    def parts() -> Iterator[Folds]:  # lazy, so that every kind of bad input reaches the other processes
+        hosts.refuse_unshared(Options.of(request.fitter().options()))
+        with suppress(EmptyTableError):
+            if request.X is not None:
+                yield from request.parts(*request.open())
+
+    hosts.connect()
+    shared = {"penalty": request.penalty, "values": request.values}
+    shared["folds"] = request.folds if np.ndim(request.folds) == 0 else "labels"
+    return _from_factors(hosts.merged_across_hosts(parts(), request.arguments, Folds, shared), request)
+
+
+def _from_factors(folds: Folds, request: _Request) -> tuple[Compressed, list[_Fold]]:
+    options, labels = (
+        Options.of(request.fitter().options()),
+        sorted(folds.parts, key=lambda label: (isinstance(label, str), label)),
+    )
+    whole, others = (
+        complements([folds.parts[label] for label in labels]) if len(labels) > 1 else (merged(folds.parts.values()), [])
+    )
+    schema = whole.schema if options.intercept or whole.schema is None else whole.schema.without_intercept()
+    shape_of(whole := whole.in_schema(schema), options)
+    if request.folds is None:
+        return whole, []
+    check_folds({label: folds.parts[label].weight for label in labels}, request.divider().count)
+    pairs = zip(labels, others, strict=True)
+    return whole, [_Fold(label, folds.parts[label].in_schema(schema), rest.in_schema(schema)) for label, rest in pairs]
+
+
+def _along_each(fitter: Fitter, datasets: list[Rows | Compressed], values: np.ndarray) -> list[Fits]:
+    """Steps on a factor keep one core busy, so the folds share the cores out. Rows are copied a fold at a time."""
+
+    @own_settings()
+    def work(some: Any) -> list[Fits]:
+        return [fitter.along(data.gathered() if isinstance(data, Rows) else data, values) for data in some]
+
+    if isinstance(datasets[0], Rows):
+        return [work(datasets[:1])[0], *(work([data])[0]._replace(fit_at=None) for data in datasets[1:])]
+    return [fits for some in in_threads(work, datasets) for fits in some]

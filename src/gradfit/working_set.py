@@ -1,0 +1,185 @@
+"""A lasso or a bounded fit on very many columns: fit a few, and add those that the gradient pulls away from zero."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from gradfit.core.arrays import EPS, Array, absolute, as_columns, as_step, namespace
+from gradfit.core.by_hand import residuals
+from gradfit.core.cost import residual_costs
+from gradfit.core.losses import Loss, as_loss
+from gradfit.core.penalty import Penalty
+from gradfit.data.blocks import fold, shifted
+from gradfit.data.moments import column_spreads
+from gradfit.data.rows import Rows, is_sparse
+from gradfit.job import Job
+from gradfit.limits import MAX_FALLBACK_COLUMNS
+from gradfit.model import Model
+from gradfit.model.evidence import Saved
+from gradfit.options import Options
+from gradfit.programs import compiled
+from gradfit.solve.driver import Run
+from gradfit.solve.host_matrix import HostProducts
+from gradfit.solve.prepare import Prepared
+
+_FIRST_COLUMNS = 128  # so few cost less to fit than a pass over the others does
+_TIE = 1e-9  # of l1: a column this near to being pulled joins too, so that a tie is seen
+_PERFECT = 1e3 * EPS  # of y's size: residuals below this leave a gradient of nothing but rounding
+
+
+class Narrowed(NamedTuple):
+    """The fit on the last working set."""
+
+    job: Job
+    prepared: Prepared
+    run: Run
+    columns: np.ndarray
+    penalty: Penalty  # of all the slopes
+    has_moved: bool
+    rows: Rows  # in those columns
+
+    def model(self, whole: Job) -> Model:
+        """All other slopes are 0, so the statistics are the same."""
+        assert isinstance(whole.data, Rows)
+        job = replace(self.job, options=replace(self.job.options, bounds=whole.options.bounds, l1=whole.options.l1))
+        model, features = job.model(self.run, self.prepared), whole.data.features
+        theta = _widened(model.theta, self.columns, features)
+        assert model.checkpoint is not None
+        return replace(
+            model,
+            theta=theta,
+            schema=whole.data.schema,
+            evidence=Saved(model.evidence.quality, model.evidence.uncertainty, model.condition),
+            checkpoint=model.checkpoint._replace(
+                arguments=whole.own_arguments, theta=as_columns(theta), penalty=self.penalty
+            ),
+        )
+
+
+def fit_by_working_set(job: Job, solve: Callable[[Job], tuple[Prepared, Run]]) -> Narrowed:
+    assert isinstance(job.data, Rows)
+    rows, options, n = job.data, job.options, job.data.features
+    penalty = options.penalty(n, column_spreads(rows) if options.standardize else None)
+    kinks, gradients = penalty.kinks, Gradients(rows, options)
+    assert kinks is not None
+    start = options.start((n + 1, rows.y.shape[1]), np.float64)
+    theta = np.zeros((n + 1, rows.y.shape[1])) if start is None else np.array(start)
+    theta[1:] = kinks.clipped(theta[1:])
+    found: Narrowed | None = None
+    while True:
+        gradient = gradients.at(theta) if found is None else gradients.at(theta, found.rows, found.columns)
+        pull, kept = (
+            (kinks.pull(theta[1:], gradient) + _TIE * kinks.l1).max(axis=1),
+            np.flatnonzero(theta[1:].any(axis=1)),
+        )
+        steps = options.steps_done if found is None else int(found.run.result.steps)
+        if found is not None:
+            if found.run.result.status.name == "max_steps" or not (np.delete(pull, found.columns) > 0).any():
+                return found
+            if not found.has_moved:  # idle columns go only while the cost falls, or they could cycle
+                kept = found.columns
+        found = _fit_some(job, penalty, _next_columns(kept, pull), theta, steps, solve)
+        if found.run.result.status.name == "diverged":
+            return found
+        theta = _widened(np.asarray(found.run.result.theta, np.float64), found.columns, n)
+
+
+class Gradients:
+    """Of the loss in every slope, at a θ whose slopes are mostly 0. Each takes one read of X, where it lies."""
+
+    def __init__(self, rows: Rows, options: Options) -> None:
+        self._rows, self._options = rows.with_weights_in_range(), options
+        self._host = HostProducts(rows) if rows.on_host or is_sparse(rows.X) else None
+
+    def at(self, theta: np.ndarray, some: Rows | None = None, columns: np.ndarray | None = None) -> np.ndarray:
+        """`some` holds the rows in these `columns`, if they are at hand. They include every slope that isn't 0."""
+        rows, xp = self._rows, namespace(self._rows.y)
+        if columns is None:
+            columns = np.flatnonzero(theta[1:].any(axis=1))
+        y = shifted(rows.y, None)
+        shares = (xp.ones((len(y), 1)) if rows.weights is None else shifted(rows.weights, None)) / rows.weight
+        with np.errstate(all="ignore"):
+            residual = residuals(
+                theta[np.append(0, columns + 1)], (rows.with_columns(columns) if some is None else some).X, y
+            )
+            slopes = shares * residual
+            if not self._options.is_squared:
+                slopes = xp.asarray(_loss_slopes(as_loss(self._options.loss), residual, shares))
+            if self._options.intercept:  # the intercept has settled, or will; this keeps offsets out of the gradient
+                slopes = slopes - shares * slopes.sum(axis=0)
+            gradient = self._transposed_product(slopes)
+        if not np.isfinite(gradient).all():
+            rows.require_finite()
+            raise ValueError("the values are too large for float64 arithmetic; rescale X and y")
+        is_perfect = absolute(shares * residual).max() <= _PERFECT * absolute(shares * y).max()
+        return np.zeros_like(gradient) if is_perfect else gradient
+
+    def _transposed_product(self, vectors: Array) -> np.ndarray:
+        if self._host is None:
+            return fold(replace(self._rows, y=vectors, weights=None), _block_product)[0]
+        out = np.empty((self._rows.features, vectors.shape[1]))
+        self._host.backward(out, np.asarray(vectors))
+        return out
+
+
+@partial(compiled, static=1)
+def _loss_slopes(loss: Loss, residual: Array, shares: Array) -> Array:
+    return jax.grad(lambda residual: residual_costs(residual, shares, 1.0, loss).sum())(residual)
+
+
+def _block_product(X: Array, vectors: Array, weights: None) -> tuple[Array]:
+    return ((vectors.T @ shifted(X, None)).T,)
+
+
+def _next_columns(kept: np.ndarray, pull: Array) -> np.ndarray:
+    """Those and the most strongly pulled, up to twice as many."""
+    size = min(max(2 * len(kept), _FIRST_COLUMNS), len(pull), MAX_FALLBACK_COLUMNS)
+    if len(kept) >= MAX_FALLBACK_COLUMNS:
+        raise ValueError(f"with l1 or bounds, at most {MAX_FALLBACK_COLUMNS:,} slopes can be other than 0; raise l1")
+    priority = np.array(pull)
+    priority[kept] = np.inf
+    return np.sort(np.argpartition(-priority, size - 1)[:size])
+
+
+def _fit_some(
+    job: Job,
+    penalty: Penalty,
+    columns: np.ndarray,
+    theta: np.ndarray,
+    steps: int,
+    solve: Callable[[Job], tuple[Prepared, Run]],
+) -> Narrowed:
+    assert isinstance(job.data, Rows)
+    some, (l2, kinks) = job.data.with_columns(columns), penalty.of_slopes(columns)
+    assert kinks is not None
+    options = replace(
+        job.options,
+        l1=kinks.l1[:, 0],
+        l2=np.ravel(l2) if np.ndim(l2) else l2,
+        bounds=(kinks.lower[:, 0], kinks.upper[:, 0]),
+        standardize=False,
+        theta0=theta[np.append(0, columns + 1)],
+        max_steps=int(job.options.step_limit()) - steps,
+        resume=None,
+    )
+    narrowed = Job(options, some, rows=some, arguments={})
+    prepared, (result, *_) = solve(narrowed)
+    return Narrowed(
+        narrowed,
+        prepared,
+        Run(result._replace(steps=as_step(steps + result.steps))),
+        columns,
+        penalty,
+        bool(result.steps),
+        some,
+    )
+
+
+def _widened(theta: np.ndarray, columns: np.ndarray, features: int) -> np.ndarray:
+    wide = np.zeros((features + 1, *theta.shape[1:]), theta.dtype)
+    wide[np.append(0, columns + 1)] = theta
+    return wide
