@@ -27,6 +27,7 @@ from gradfit.solve.host_matrix import HostProducts
 from gradfit.solve.prepare import Prepared
 
 _FIRST_COLUMNS = 128  # so few cost less to fit than a pass over the others does
+_GROWTH = 1.5  # at least this many times the columns in use
 _TIE = 1e-9  # of l1: a column this near to being pulled joins too, so that a tie is seen
 _PERFECT = 1e3 * EPS  # of y's size: residuals below this leave a gradient of nothing but rounding
 
@@ -53,7 +54,7 @@ class Narrowed(NamedTuple):
             model,
             theta=theta,
             schema=whole.data.schema,
-            evidence=Saved(model.evidence.quality, model.evidence.uncertainty, model.condition),
+            evidence=Saved(model.evidence.quality, model.evidence.uncertainty, condition=None),
             checkpoint=model.checkpoint._replace(
                 arguments=whole.own_arguments, theta=as_columns(theta), penalty=self.penalty
             ),
@@ -136,8 +137,8 @@ def _block_product(X: Array, vectors: Array, weights: None) -> tuple[Array]:
 
 
 def _next_columns(kept: np.ndarray, pull: Array) -> np.ndarray:
-    """Those and the most strongly pulled, up to twice as many."""
-    size = min(max(2 * len(kept), _FIRST_COLUMNS), len(pull), MAX_FALLBACK_COLUMNS)
+    """Those and the most strongly pulled. The size is a power of two, so that few sizes compile."""
+    size = min(max(1 << int(_GROWTH * len(kept)).bit_length(), _FIRST_COLUMNS), len(pull), MAX_FALLBACK_COLUMNS)
     if len(kept) >= MAX_FALLBACK_COLUMNS:
         raise ValueError(f"with l1 or bounds, at most {MAX_FALLBACK_COLUMNS:,} slopes can be other than 0; raise l1")
     priority = np.array(pull)

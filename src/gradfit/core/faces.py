@@ -21,7 +21,7 @@ _NOISE = 16  # the rounding in a gradient, in units of eps times the sizes of it
 _TAKES_PART = 1e-4  # of a flat direction, squared
 _LEAST_RELEASED = 16  # held parameters that one step may free; or as many as are free already
 _SHARES = (1.0, 0.5, 0.25, 0.125)  # of the Newton step, that are tried with any crossing cut off at its kink
-_LEAST_SIZE = 32  # faces are factored at this size times a power of two, so that a small one costs little
+_SIZES = (64, 256, 1024, 4096)  # a face is factored at the least that holds it. Each size adds to the compilation.
 
 
 class Quadratic(NamedTuple):
@@ -107,7 +107,7 @@ def flatness(model: Quadratic, kinks: Kinks) -> tuple[Array, Array]:
 def _factored(use: Callable[..., Array], hessian: Array, on_face: Array, *vectors: Array) -> Array:
     """`use` gets the Cholesky factor of the face's scaled Hessian, moved to the front, and gives a vector."""
     on_face, count = on_face & (hessian.diagonal() != 0), len(on_face)
-    sizes = [size for size in (_LEAST_SIZE << shift for shift in range(10)) if 1.25 * size < count] + [count]
+    sizes = [size for size in _SIZES if 1.5 * size < count and count > 3 * _SIZES[0]] + [count]
 
     def at_size(size: int) -> Array:
         front: Any = slice(None) if size == count else jnp.nonzero(on_face, size=size, fill_value=0)[0]

@@ -128,8 +128,7 @@ def _stride(recipe: Recipe, objective: Objective, settings: Settings, step: Arra
 
 
 def _turned(recipe: Recipe, objective: Objective, state: State, step: Array, stride: Array | int) -> State:
-    method = recipe.method
-    if method.is_linear and not method.schedule:  # the first turn's gradient is zero, so it moves nothing anyway
+    if recipe.method.stays_at_first:
         state = moved(recipe, objective, state, step, stride)
     else:
         state = jax.lax.cond(step >= 0, lambda: moved(recipe, objective, state, step, stride), lambda: state)

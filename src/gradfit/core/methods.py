@@ -96,6 +96,11 @@ class Method:
         return 2 / (measure(objective).greatest + noise)
 
     @property
+    def stays_at_first(self) -> bool:
+        """Whether a step on the loop's first turn, whose gradient is zero, would leave φ where it is."""
+        return self.is_linear and not self.schedule
+
+    @property
     def default_start(self) -> Start:
         return at_zero
 

@@ -98,8 +98,13 @@ class ProximalNewton(_Proximal):
     takes = ()
 
     def init(self, objective: Objective, phi: Array, tuning: Tuning) -> NewtonMemory:
-        point = objective.at(phi)
-        return NewtonMemory(point, _proposal(objective, point, tuning, True))
+        """A proposal to stay, so that proposing is compiled once."""
+        stay = faces.Proposal(phi, phi, distance=jnp.full_like(phi, jnp.inf), is_whole=jnp.ones(phi.shape[1], bool))
+        return NewtonMemory(objective.at(phi), stay)
+
+    @property
+    def stays_at_first(self) -> bool:
+        return True
 
     def step(self, objective: Objective, point: Point, memory: Any, tuning: Tuning) -> tuple[Array, NewtonMemory]:
         proposal = memory.proposal

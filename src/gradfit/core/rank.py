@@ -8,7 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradfit.core.arrays import EPS, Array, Scalar, absolute, column_norms, epsilon, namespace, with_fallback
+from gradfit.core.arrays import (
+    EPS,
+    Array,
+    Scalar,
+    absolute,
+    column_norms,
+    epsilon,
+    namespace,
+    reciprocal,
+    with_fallback,
+)
 from gradfit.linalg import pivoted_qr, triangular_inverse
 
 _QR_ROUNDING = 32  # what QR may leave of a dependent column, in units of eps·√n
@@ -82,6 +92,13 @@ def whole_space(triangle: Array, inverse: Array | None, noise: Array, mean: Arra
     magnified = noise[:, None] * inverse
     is_full_rank = (magnified * magnified).sum() < _SAFE_DISTANCE**-2
     return Subspace(root, inverse, triangle[:n, n:], triangle[n, n:], undetermined=xp.full(n + 1, ~is_full_rank))
+
+
+def unexamined_space(triangle: Array, inverse: Array | None, noise: Array, mean: Array) -> Subspace:
+    """For a penalty with kinks, whose methods judge the rank of each face themselves. The whitener only scales."""
+    xp, n, r = namespace(triangle), len(noise), len(triangle) - 1
+    whitener = xp.eye(n, r) * reciprocal(column_norms(triangle[:, :n]))[:, None]
+    return Subspace(triangle[:r, :n], whitener, triangle[:r, n:], triangle[r, n:], undetermined=xp.zeros(n + 1, bool))
 
 
 def _without_flat_directions(triangle: Array, noise: Array, mean: Array) -> Subspace:

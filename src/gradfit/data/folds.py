@@ -124,13 +124,14 @@ def _checked_labels(given: Any) -> np.ndarray:
     labels = np.asarray(given)
     if labels.ndim != 1:
         raise ValueError(f"folds must be a count, a label for each row, or the name of a column; not {given!r}")
-    if any(label is None or label != label for label in set(labels.tolist())):
+    if (labels != labels).any() or (labels.dtype == object and None in labels):
         raise ValueError("folds has a missing label")
     return labels if labels.dtype.kind in "biuf" else labels.astype(str)
 
 
 def _coded(labels: np.ndarray) -> tuple[list[Label], np.ndarray]:
-    names, codes = np.unique(labels, return_inverse=True)
+    names = np.unique(labels)
+    codes = names.searchsorted(labels)  # several times quicker than `unique`'s own
     return [name if isinstance(name, str) else float(name) for name in names.tolist()], codes
 
 

@@ -13,6 +13,7 @@ from gradfit.core.matrices import Sparse
 from gradfit.core.objective import Place, Pool
 from gradfit.core.penalty import Penalty
 from gradfit.core.preconditioner import Preconditioner, precondition
+from gradfit.core.rank import curved_subspace, unexamined_space
 from gradfit.core.result import Result
 from gradfit.core.seeds import Seed, key_words
 from gradfit.core.task import Recipe, Settings, Task, for_the_rows
@@ -202,7 +203,8 @@ def factored(compressed: Compressed, options: Options) -> Prepared:
     if penalty.has_ridge or penalty.kinks is not None:
         check_factor_size(factor.features, factor.features)
     with np.errstate(all="ignore"):  # collinear columns have no inverse
-        preconditioner = precondition(factor, penalty, options.intercept)
+        find_subspace = unexamined_space if options.has_kinks and options.is_squared else curved_subspace
+        preconditioner = precondition(factor, penalty, options.intercept, find_subspace)
     return Prepared(factor.problem(penalty, options.intercept), preconditioner, penalty, compressed)
 
 

@@ -130,8 +130,10 @@ class _Request(NamedTuple):
             yield from (Folds({"": part}) for part in compressed_parts(data, options.progress))
             return
         assert not isinstance(data, Compressed)
-        chunks = data.watched(options.progress) if isinstance(data, Stream) else [data]
-        yield from in_background(lambda chunk: Folds.of(*chunk, allowed_error(options)), self.divider().divided(chunks))
+        each, chunks = (in_background, data.watched(options.progress)) if isinstance(data, Stream) else (map, [data])
+        yield from each(
+            lambda chunk: Folds.of(chunk[0], chunk[1], allowed_error(options)), self.divider().divided(chunks)
+        )
 
 
 def _read(request: _Request) -> tuple[Rows | Compressed, list[_Fold]]:

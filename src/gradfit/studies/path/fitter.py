@@ -8,6 +8,7 @@ import numpy as np
 
 from gradfit.core.arrays import as_columns
 from gradfit.core.cost import predictions
+from gradfit.core.penalty import Penalty
 from gradfit.core.preconditioner import column_scale
 from gradfit.data.compressed import Compressed
 from gradfit.data.moments import column_spreads
@@ -20,10 +21,11 @@ from gradfit.solve.paths import curvature_range, lasso_path, ridge_path
 from gradfit.studies.path.results import PenaltyName
 from gradfit.working_set import Gradients
 
+_PROBLEM = ("intercept", "l2", "bounds", "standardize", "loss")
 _VALUES = 100
 _L1_RANGE, _WIDE_L1_RANGE = 1e-3, 1e-2  # with no more rows than columns, a lower penalty only interpolates
 _RIDGE_MARGIN = 1e3  # past the curvature at either end, where the penalty does everything or nothing
-_BEYOND_ANY = 1e30  # an l1 that holds every penalised slope as near to 0 as it may be
+_BEYOND_ANY = 1e30  # l1
 
 
 class Fits(NamedTuple):
@@ -69,23 +71,26 @@ class Fitter:
     def _highest_l1(self, data: Rows | Compressed) -> float:
         """The least at which no penalised slope is pulled away from 0."""
         options = Options.of(self.options())
+        theta = self._null_fit(data, options)
         if isinstance(data, Compressed):
-            plain = replace(self, arguments={name: self.arguments[name] for name in self.arguments.keys() & _PROBLEM})
-            theta = plain.along(data, np.array([_BEYOND_ANY])).theta[0]
-            problem = data.as_factor().problem(options.penalty(data.features).smooth, options.intercept)
-            gradient, spread = data.factor[:, : data.features].T, data.as_factor().spread
+            problem, spread = data.as_factor().problem(Penalty(), options.intercept), data.as_factor().spread
             residual = predictions(theta, problem.X, problem.ones) - problem.y
-            gradient = gradient @ residual[1:] + (
-                0 if options.intercept else data.mean[: data.features, None] * residual[0]
-            )
+            first = int(options.intercept)  # an intercept leaves nothing in the row of means
+            gradient = np.asarray(problem.X)[first:].T @ residual[first:]
         else:
-            theta = as_columns(self._quietly(data, _BEYOND_ANY).theta).astype(np.float64)
             gradient, spread = Gradients(data, options).at(theta), column_spreads(data)
         l2, kinks = options.penalty(data.features, spread)
         assert kinks is not None
         pull = kinks._replace(l1=np.zeros_like(kinks.l1)).pull(theta[1:], gradient + l2 * theta[1:])
         ratios = np.divide(pull, kinks.l1, out=np.zeros_like(pull), where=(kinks.l1 > 0) & (theta[1:] == 0))
         return float(ratios.max()) if ratios.max() > 0 else 1.0
+
+    def _null_fit(self, data: Rows | Compressed, options: Options) -> np.ndarray:
+        """With every penalised slope as near to 0 as it may be. The squared loss needs no intercept for this."""
+        if options.is_squared and options.bounds is None and self.factors.all():
+            return np.zeros((data.features + 1, data.width - data.features))
+        plain = replace(self, arguments={name: value for name, value in self.arguments.items() if name in _PROBLEM})
+        return plain.along(data, np.array([_BEYOND_ANY])).theta[0].astype(np.float64)
 
     def _curvatures(self, data: Rows | Compressed) -> tuple[float, float]:
         options = Options.of(self.options())
@@ -102,6 +107,3 @@ class Fitter:
     def _quietly(self, data: Rows | Compressed, value: float, **more: Any) -> Model:
         with opened(data, None, {**self.options(value), **more}) as job:
             return fitted(job).model
-
-
-_PROBLEM = {"intercept", "l2", "bounds", "standardize"}
