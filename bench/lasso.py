@@ -34,7 +34,7 @@ PEERS = {
 def run(arguments):
     warnings.simplefilter("ignore")
     fits = [_one_fit(*case) for case in ((1_000_000, 100, 0.1), (1_000, 20_000, 0.28), (100_000, 20_000, 0.001, 20))]
-    shapes = ((2_000, 50), (100_000, 500), (1_000_000, 100), (100_000, 1_000, 10))
+    shapes = ((2_000, 50), (100_000, 500), (1_000_000, 100), (20_000, 500, 10))
     files = [_file(rows) for rows in ((1_200_000,) if arguments.quick else (12_000_000, 120_000_000))]
     return {"lasso": fits, "paths": [_path(*shape) for shape in shapes], "paths of files": files}
 
@@ -81,12 +81,12 @@ def _path(rows, features, per_row=None):
     timed = race(
         {
             "ours": lambda: (found := gradfit.path(X, y, folds=labels), found.best)[0].scores,
-            "theirs": lambda: LassoCV(cv=PredefinedSplit(labels)).fit(X, y).mse_path_.T,
+            "theirs": lambda: LassoCV(cv=PredefinedSplit(labels), tol=1e-10).fit(X, y).mse_path_.T,
         }
     )
     ours, theirs = timed["ours"], timed["theirs"]
     difference = abs(theirs.result / ours.result - 1).max()
-    assert difference < 0.05
+    assert difference < 1e-6
     row = {"rows × features": _label(rows, features, per_row), "gradfit": seconds(ours.seconds)}
     row |= {"first call": seconds(ours.first), "`LassoCV`": seconds(theirs.seconds)}
     return shown(row | {"speed-up": ratio(theirs.seconds / ours.seconds), "scores differ by": f"{difference:.0e}"})
