@@ -115,7 +115,7 @@ def can_show(case, mistake, report):
 
 
 def _loss(name):
-    return name if name in ("squared", "huber") else LOSSES[name][0]
+    return {"squared": "squared", "huber": gradfit.huber(1.0)}.get(name) or LOSSES[name][0]
 
 
 @cache  # so that each compiles once

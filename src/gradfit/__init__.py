@@ -11,6 +11,8 @@ if TYPE_CHECKING:  # a checker that saw `__getattr__` would accept any name
     from gradfit import plot as plot
     from gradfit import sklearn as sklearn
     from gradfit.core.history import History as History
+    from gradfit.core.losses import huber as huber
+    from gradfit.core.losses import quantile as quantile
     from gradfit.core.result import Result as Result
     from gradfit.core.result import Status as Status
     from gradfit.data.compressed import Compressed as Compressed
@@ -38,6 +40,7 @@ else:
     # Names load on first use, so that `gradfit --help` doesn't wait for JAX.
     _EXPORTS = {
         "core.history": ["History"],
+        "core.losses": ["huber", "quantile"],
         "core.result": ["Result", "Status"],
         "data.compressed": ["Compressed"],
         "data.sources": ["compress"],

@@ -14,6 +14,9 @@ from gradfit.core.preconditioner import PreconditionName
 from gradfit.core.sampling import SamplingName
 from gradfit.core.seeds import Seed
 from gradfit.core.task import StopName
+from gradfit.data.compressed import Compressed
+from gradfit.data.compression import compress_chunk
+from gradfit.data.passes import Passes
 from gradfit.data.rows import Rows
 from gradfit.data.sources import DataLike, ValidationLike
 from gradfit.data.streams import Stream
@@ -27,8 +30,9 @@ from gradfit.resuming import resumable
 from gradfit.solve.arriving import run_as_rows_arrive
 from gradfit.solve.driver import Run
 from gradfit.solve.plan import suits_a_working_set
-from gradfit.solve.prepare import Prepared, shape_of
+from gradfit.solve.prepare import Prepared, factored, shape_of
 from gradfit.solve.refinement import refine
+from gradfit.solve.robust import fit_in_passes
 from gradfit.solve.running import finalised, run
 from gradfit.working_set import fit_by_working_set
 
@@ -83,7 +87,7 @@ def fit(
         l1, l2: the lasso's penalty and the ridge's. Each is a number, or holds one for each slope.
         bounds: (lower, upper) on the slopes. Each is a number, holds one for each slope, or is None.
         standardize: whether to penalise the slopes of standardized columns. θ stays in your units.
-        loss: "squared", "huber", or a JAX function of the residuals.
+        loss: "squared", "huber", "absolute", `huber(threshold)`, `quantile(q)`, or a JAX function of the residuals.
         method: a name or an optax transformation. "auto" chooses the fastest way to the answer.
         learning_rate: α in θ ← θ − α∇J, or an optax schedule. Left out, it comes from the curvature.
         momentum: for "momentum" and "nesterov". Left out, it comes from the curvature.
@@ -148,6 +152,11 @@ def _solve(job: Job) -> tuple[Prepared, Run]:
     if isinstance(job.data, Stream):
         prepared, ended = run_as_rows_arrive(job.data, options, job.validation)
         return prepared, finalised(ended, prepared, options)
+    if job.takes_passes:
+        whole = job.data if isinstance(job.data, Compressed) else compress_chunk(job.data)
+        passes = Passes(job.share or job.rows, whole, options.distributed, options.progress)
+        prepared = factored(whole, options)
+        return prepared, Run(fit_in_passes(passes, prepared, options))
     for plan, prepared in job.prepared():
         ended = run(prepared, options)
         if plan.refines:

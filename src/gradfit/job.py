@@ -26,7 +26,7 @@ from gradfit.model.evidence import Evidence
 from gradfit.options import Options, chosen
 from gradfit.solve.driver import Run
 from gradfit.solve.held_out import Validation, with_validation
-from gradfit.solve.plan import Plan, is_refined, plans
+from gradfit.solve.plan import Plan, is_refined, plans, suits_passes
 from gradfit.solve.prepare import Prepared, is_singular, outline, prepare, shape_of
 
 
@@ -37,6 +37,7 @@ class Job:
     rows: Rows | Stream | None  # None unless they can be read again
     arguments: Mapping[str, Any]
     validation: Validation = None
+    share: Rows | Stream | None = None  # this process's rows, in a distributed fit
 
     def is_final(self, result: Result) -> bool:
         """Whether no dearer plan should be tried. Only the default tries several."""
@@ -47,6 +48,10 @@ class Job:
     def own_arguments(self) -> dict[str, Any]:
         """For a later call to resume with. The validation rows may have come from an iterator."""
         return chosen({**self.arguments, "resume": None, "validation": self.validation})
+
+    @property
+    def takes_passes(self) -> bool:
+        return not isinstance(self.data, Stream) and suits_passes(shape_of(self.data, self.options), self.options)
 
     def prepared(self) -> Iterator[tuple[Plan, Prepared]]:
         """Each plan that suits the data, the cheapest first."""
@@ -106,6 +111,7 @@ class Job:
             is_compressed=prepared.compressed is not None and not options.needs_rows,
             batch_size=prepared.pool and options.rows_per_batch(len(prepared.pool.y)),
             best_step=None if result.best_step is None else int(result.best_step),
+            scale=None if result.scale is None else np.asarray(result.scale).tolist(),
             checkpoint=checkpoint,
         )
 
@@ -132,6 +138,10 @@ class Job:
         if options.is_direct:
             return "normal" if prepared.preconditioner.rounding else "qr"
         name = options.chosen_method(has_factor)
+        if name == "interior point":
+            return name
+        if self.takes_passes:
+            return "newton"
         if options.has_kinks:
             return name if name.startswith("proximal") else f"proximal {name}"
         if options.corrects_batches:
@@ -156,7 +166,7 @@ def opened(X: Any, y: Any, arguments: Mapping[str, Any]) -> Iterator[Job]:
 def _job(X: Any, y: Any, arguments: Mapping[str, Any]) -> Job:
     options, data = _open(X, y, arguments)
     job = Job(options, data, data if isinstance(data, Rows) else None, chosen(arguments), _open_validation(options))
-    if isinstance(data, Rows) or options.needs_rows:
+    if isinstance(data, Rows) or options.is_batched:
         return job
     compressed = merged(compressed_parts(data, options.progress))
     rows = data.in_schema(compressed.schema) if isinstance(data, Stream) and data.rereadable else None
@@ -166,25 +176,30 @@ def _job(X: Any, y: Any, arguments: Mapping[str, Any]) -> Job:
 def _job_across_hosts(X: Any, y: Any, arguments: Mapping[str, Any]) -> Job:
     from gradfit.data import hosts
 
+    opened_share: list[Rows | Stream | None] = []
+
     def parts() -> Iterator[Compressed]:  # lazy, so that every kind of bad input reaches the other processes
-        hosts.refuse_unshared(Options.of(arguments))
+        hosts.refuse_unshared(Options.of(arguments), Options.of(arguments).may_take_passes)
         with suppress(EmptyTableError):  # a process may bring no rows
             if X is not None:
                 options, data = _open(X, y, arguments)
                 yield from compressed_parts(data, options.progress)
+                opened_share.append(None if isinstance(data, Compressed) else data)
 
     hosts.connect()
     total = hosts.merged_across_hosts(parts(), arguments)
-    return Job(Options.of(arguments), total, rows=None, arguments=chosen(arguments))
+    return Job(
+        Options.of(arguments), total, rows=None, arguments=chosen(arguments), share=next(iter(opened_share), None)
+    )
 
 
 def _open(X: Any, y: Any, arguments: Mapping[str, Any]) -> tuple[Options, Data]:
     options = Options.of(arguments)
     refuse_tracers(X, y, *(value for value in arguments.values() if value is not None))
-    return options, open_data(X, y, options, options.needs_rows, options.may_run_as_rows_arrive)
+    return options, open_data(X, y, options, options.needs_rows, may_stream=True)
 
 
-def open_data(X: Any, y: Any, options: Options, revisited: bool, may_arrive: bool = False) -> Data:
+def open_data(X: Any, y: Any, options: Options, revisited: bool, may_stream: bool = False) -> Data:
     source = Source(
         X,
         y,
@@ -195,7 +210,7 @@ def open_data(X: Any, y: Any, options: Options, revisited: bool, may_arrive: boo
         device=find_device(options.device),
         intercept=bool(options.intercept),
     )
-    return source.open(revisited, may_arrive)
+    return source.open(revisited, may_stream and options.may_run_as_rows_arrive, may_stream and options.may_take_passes)
 
 
 def _open_validation(options: Options) -> Validation:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from gradfit.core.losses import Huber, as_loss
 from gradfit.core.result import Result
 from gradfit.errors import DivergenceError
 from gradfit.job import Job
@@ -80,11 +81,15 @@ def shortfall(model: Model, job: Job) -> str:
         if not options.is_automatic:
             remedies.append(f"leave out {_steering(options)}")
         return f"not converged after {model.steps:,} steps: {found}; {', or '.join(remedies)}"
-    if math.isinf(model.error) and not options.is_squared:
-        remedy = "give a theta0 nearer the data, or a loss that is curved over the range of the residuals"
-        if options.loss == "huber":
-            remedy = "this loss is curved only within 1 of zero, so rescale y until most residuals are that small"
-        return f"not converged, and more steps would not help: the cost has no upward curve here; {remedy}"
+    if options.is_pinball and not options.is_automatic:
+        return f"not converged: this loss has no curvature for a descent to settle in; leave out {_steering(options)}"
+    if math.isinf(model.error) and callable(options.loss) and not as_loss(options.loss).is_convex:
+        return (
+            "not converged, and more steps would not help: the cost has no upward curve here. If the loss is flat far "
+            "out, give a theta0 nearer the data or widen it; if it has a corner, use 'absolute' or quantile(q)"
+        )
+    if math.isinf(model.error) and isinstance(options.loss, Huber):
+        return "not converged: too few residuals lie within the threshold; raise it, or use loss='huber' or 'absolute'"
     return f"not converged, and more steps would not help: {found}; {', or '.join(_remedies_for_rounding(model, job))}"
 
 
@@ -97,14 +102,14 @@ def _remedies_for_rounding(model: Model, job: Job) -> list[str]:
     options, remedies = job.options, ["raise tol"]
     if options.float_type is np.float32:
         remedies.append("use float64")
-    if options.is_squared and not (options.is_automatic or options.has_kinks):
+    if not (options.is_squared or options.is_automatic):
+        return [*remedies, f"leave out {_steering(options)}"]
+    if not (options.is_automatic or options.has_kinks):
         return [*remedies, f"leave out {_steering(options)}, since the default can use doubled precision"]
-    if job.rows is None and not options.has_kinks:
+    if job.rows is None and options.is_squared and not options.has_kinks:
         remedies.append("pass rows that can be read again")
     if (model.condition or 1) > _NEARLY_COLLINEAR:
         remedies += ["drop nearly collinear columns", "raise l2" if options.has_ridge else "add a penalty with l2"]
-    elif not options.is_squared:
-        remedies.append("subtract any large offset from y")
     return remedies
 
 

@@ -16,7 +16,8 @@ from gradfit.core.averaging import Averaged
 from gradfit.core.batches import Batches, CountName
 from gradfit.core.checkpoint import Checkpoint
 from gradfit.core.checks import check_choice, check_count, check_number, checked_dtype
-from gradfit.core.losses import LossFunction, LossName, as_loss
+from gradfit.core.interior import InteriorPoint
+from gradfit.core.losses import LossFunction, LossName, Pinball, as_loss
 from gradfit.core.methods import METHODS, DescentName, Method, Tuning, UsersOptax
 from gradfit.core.penalty import Penalty
 from gradfit.core.preconditioner import PreconditionName
@@ -137,6 +138,8 @@ class Options:
                 "l1 and bounds need proximal steps on all the rows: method='auto', 'gd' or 'nesterov', "
                 "without batch_size or average"
             )
+        if self.is_pinball:
+            raise ValueError("l1 and bounds need a smooth loss, which the absolute and quantile losses are not")
         if self.momentum is not None:
             raise ValueError("with l1 or bounds the momentum follows a schedule of its own, so leave it out")
         if self.precondition == "whiten":
@@ -167,6 +170,16 @@ class Options:
     @cached_property
     def is_squared(self) -> bool:
         return as_loss(self.loss).is_quadratic
+
+    @cached_property
+    def is_pinball(self) -> bool:
+        return isinstance(as_loss(self.loss).of, Pinball)
+
+    @cached_property
+    def may_take_passes(self) -> bool:
+        """Whether a few passes over the rows will do for a loss that isn't squared, with none held in memory."""
+        needs_the_loop = self.has_kinks or self.validation is not None or self.stop != "error" or bool(self.tol == 0)
+        return self.is_automatic and not self.is_squared and self.compress and not needs_the_loop
 
     @cached_property
     def is_direct(self) -> bool:
@@ -252,12 +265,14 @@ class Options:
         if self.has_kinks:
             return "proximal newton"
         if not self.is_squared:
-            return "lbfgs"
+            return "interior point" if self.is_pinball and self.precondition is None and has_factor else "lbfgs"
         return "gd" if self.chosen_precondition(has_factor) == "whiten" else "cg"
 
     def recipe(self, rows: int, parameters: int, has_factor: bool = True) -> Recipe:
         method, loss = self._method(rows, has_factor), as_loss(self.loss)
-        needs_good_start = self.is_automatic and not loss.is_convex and has_factor
+        needs_good_start = has_factor and (
+            not loss.is_quadratic if self.is_automatic else loss.estimates_scale and self.chooses_rate
+        )
         return Recipe(
             method=method,
             loss=loss,
@@ -298,7 +313,9 @@ class Options:
             "in_batches": self.is_batched,
         }
         if isinstance(self.method, str):
-            method = (PROXIMAL_METHODS if self.has_kinks else METHODS)[self.chosen_method(has_factor)](**shared)
+            method = (PROXIMAL_METHODS if self.has_kinks else METHODS | {"interior point": InteriorPoint})[
+                self.chosen_method(has_factor)
+            ](**shared)
         else:
             method = UsersOptax(**shared, given=self.method)
         if self.average:

@@ -185,7 +185,7 @@ def _descend_unrolled(
 def _check_unrolled(options: Options) -> None:
     if options.max_steps is None or isinstance(options.max_steps, jax.core.Tracer):
         raise ValueError("derivative='unrolled' needs max_steps, as a number that isn't traced")
-    if (name := options.chosen_method(has_factor=True)) in ("lbfgs", "proximal newton"):
+    if (name := options.chosen_method(has_factor=True)) in ("lbfgs", "proximal newton", "interior point"):
         raise ValueError(f"the line search of {name} can't be unrolled; give a learning_rate, or another method")
 
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from gradfit.core.arrays import EPS, Array, absolute, as_columns, as_step, namespace
 from gradfit.core.by_hand import residuals
-from gradfit.core.cost import residual_costs
 from gradfit.core.losses import Loss, as_loss
 from gradfit.core.penalty import Penalty
 from gradfit.data.blocks import fold, shifted
@@ -129,7 +128,7 @@ class Gradients:
 
 @partial(compiled, static=1)
 def _loss_slopes(loss: Loss, residual: Array, shares: Array) -> Array:
-    return jax.grad(lambda residual: residual_costs(residual, shares, 1.0, loss).sum())(residual)
+    return jax.grad(lambda residual: loss.mean(residual, shares, 1.0).sum())(residual)
 
 
 def _block_product(X: Array, vectors: Array, weights: None) -> tuple[Array]:

@@ -172,3 +172,15 @@ def test_two_processes_cross_validate_as_one_does(tmp_path):
     expected = gradfit.path(frame, target="y", folds="site")
     assert (status, json.loads(out)["l1"]) == (0, pytest.approx(expected.best_value))
     np.testing.assert_allclose(gradfit.load(tmp_path / "model.json").theta, expected.best.theta, rtol=1e-7)
+
+
+def test_two_processes_fit_other_losses_as_one_does(tmp_path):
+    body = """
+X, y = gradfit.synthetic(30_000, 3).arrays()
+for loss in ("huber", "absolute"):
+    attempt(*((X[9_000:], y[9_000:]) if me else (X[:9_000], y[:9_000])), loss=loss)
+"""
+    X, y = gradfit.synthetic(30_000, 3).arrays()
+    first, second = (results(out) for _, out, _ in scripts(tmp_path, body))
+    assert first == second
+    np.testing.assert_allclose(first, [gradfit.fit(X, y, loss=loss).theta for loss in ("huber", "absolute")], rtol=1e-9)

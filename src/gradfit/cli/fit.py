@@ -32,7 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--folds", type=_folds, help="for cv: a count (default: 5), or a column whose labels are the folds")
     add("--bounds", type=_bounds, metavar="LOWER:UPPER", help="on the slopes, as in 0: or --bounds=-1:1")
     add("--standardize", action="store_true", help="penalise the slopes of standardized columns")
-    add("--loss", choices=["squared", "huber"])
+    add("--loss", choices=["squared", "huber", "absolute"])
+    add("--threshold", type=float, help="of the Huber loss, in the target's units (default: from the data)")
+    add("--quantile", type=float, metavar="Q", help="fit this quantile, such as 0.9")
     add = parser.add_argument_group("the descent").add_argument
     add("--method", help="auto (default), gd, momentum, nesterov, cg, adam, lbfgs, sgd, svrg, normal or qr")
     add("--learning-rate", type=float, metavar="RATE", help="default: from the curvature")
@@ -75,6 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     cluster = (arguments.coordinator, arguments.processes, arguments.process_id)
     arguments.distributed |= cluster != (None, None, None)
+    arguments.loss = _loss(arguments)
     options = {"history": bool(arguments.plot), **given(arguments, DEFAULTS)}
     if arguments.distributed:
         found, is_first = _fit_together(arguments, cluster, options)
@@ -150,6 +153,18 @@ def _fit(files: Any, options: dict[str, Any], folds: int | str | None) -> Any:
     return gradfit.path(
         files, penalty="l1" if "l1" in varied else "l2", folds=_FOLDS if folds is None else folds, **others
     )
+
+
+def _loss(arguments: argparse.Namespace) -> Any:
+    if arguments.quantile is not None:
+        if arguments.loss or arguments.threshold is not None:
+            raise ValueError("--quantile sets the loss, so leave out --loss and --threshold")
+        return gradfit.quantile(arguments.quantile)
+    if arguments.threshold is None:
+        return arguments.loss
+    if arguments.loss != "huber":
+        raise ValueError("--threshold applies only to --loss huber")
+    return gradfit.huber(arguments.threshold)
 
 
 def _strength(text: str) -> str | float | list[float]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from gradfit.core.arrays import Array, Scalar
 from gradfit.core.batch_noise import batch_noise, row_curvatures
-from gradfit.core.curvature import Curvature, measure
+from gradfit.core.curvature import Curvature, greatest_second_derivative, measure
 from gradfit.core.matrices import row_length
 from gradfit.core.methods import Method, Tuning, Wrapper
 from gradfit.core.objective import Objective, Point
@@ -41,7 +41,8 @@ class Batches(Wrapper):
             # that an epoch shrinks the error more than e⁴ times: that only adds noise.
             rows = len(objective.pool.rows.y)
             size = self.sampler.size(rows)
-            safe = 4 * (curvature.greatest + row_curvatures(objective).max() / size)
+            steepest = 1 if objective.loss.is_quadratic else greatest_second_derivative(objective)
+            safe = 4 * (curvature.greatest + steepest * row_curvatures(objective).max() / size)
             greatest = jnp.maximum(safe, curvature.least * rows / size / 4)
             curvature = Curvature(greatest / 10, greatest)  # which asks for a modest momentum
         return self.inner.constants(given._replace(curvature=curvature))
@@ -65,6 +66,8 @@ class Batches(Wrapper):
     def steps(
         self, objective: Objective, point: Point, memory: Any, tuning: Tuning, step: Array, count: Array | int
     ) -> tuple[Array, BatchMemory]:
+        # A batch is too few rows to estimate a scale from, so it takes that of them all.
+        objective = replace(objective, loss=objective.loss._replace(held_scale=objective.scale(point.phi)))
         assert objective.seed is not None
         rows = objective.pool.rows
         size, per_epoch = self.sampler.size(len(rows.y)), self.sampler.per_epoch(len(rows.y))

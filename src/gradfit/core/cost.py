@@ -35,12 +35,7 @@ def predictions(theta: Array, X: Matrix, ones: Scalar = 1.0) -> Array:
 def costs(theta: Array, problem: Problem, loss: Loss = SQUARED) -> Array:
     """J(θ) = Σ wᵢ·loss(h(xᵢ) − yᵢ) / Σ wᵢ + the penalty, for each target."""
     residuals = predictions(theta, problem.X, problem.ones) - problem.y
-    return residual_costs(residuals, problem.weights, problem.total_weight, loss) + problem.penalty.cost(theta)
-
-
-def residual_costs(residuals: Array, weights: Array | None, total_weight: Scalar, loss: Loss) -> Array:
-    losses = loss.of(residuals)
-    return (losses if weights is None else weights * losses).sum(axis=0) / total_weight
+    return loss.mean(residuals, problem.weights, problem.total_weight) + problem.penalty.cost(theta)
 
 
 def total_cost(theta: Array, problem: Problem, loss: Loss = SQUARED) -> Array:

@@ -11,7 +11,9 @@ from gradfit.core.newton import hessian_product
 from gradfit.core.objective import Objective
 from gradfit.core.preconditioner import Precondition, Preconditioner
 from gradfit.core.seeds import fixed_normals
+from gradfit.core.start import at_a_resistant_fit, at_zero
 
+_SCALE_MARGIN = 1.5
 _POWER_STEPS = 40  # these bring the estimate within a few per cent, from below
 _POWER_MARGIN = 1.05  # and this covers the rest
 
@@ -38,8 +40,15 @@ def measure(objective: Objective) -> Curvature:
 
 def greatest_second_derivative(objective: Objective) -> Array:
     """Of the loss, at zero and at the residuals of θ = 0. It is 1 where those tell nothing."""
-    residuals = jnp.concatenate([jnp.zeros_like(objective.problem.y[:1]), -objective.problem.y])
-    slope = jax.grad(lambda residual: objective.loss.of(residual).sum())
+    loss = objective.loss
+    if loss.estimates_scale:  # it is 1/σ, and σ falls a little more on the way from a rough fit to the optimum
+        scale = objective.scale(
+            at_a_resistant_fit(objective) if objective.given.root is not None else at_zero(objective)
+        )
+        assert scale is not None
+        return _SCALE_MARGIN / scale.min()
+    residuals = jnp.concatenate([jnp.zeros_like(objective.problem.y[:1]), -objective.problem.y]) * objective.unit
+    slope = jax.grad(lambda residual: loss.of(residual).sum())
     greatest = jnp.nanmax(jax.jvp(slope, (residuals,), (jnp.ones_like(residuals),))[1])
     return jnp.where((greatest > 0) & jnp.isfinite(greatest), greatest, 1)
 

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 
 from gradfit.core import loop
 from gradfit.core.arrays import EPS, Array, epsilon, namespace, with_fallback
-from gradfit.core.cost import Problem, total_cost
+from gradfit.core.cost import Problem, predictions, total_cost
 from gradfit.core.error import finalise, rounding_error
 from gradfit.core.factor import Factor, by_cholesky, by_qr, uncorrected_error
 from gradfit.core.history import History
 from gradfit.core.implicit import on_its_face, with_implicit_derivative, zero_with_derivative
 from gradfit.core.jax_settings import arithmetic
+from gradfit.core.losses import Pinball
 from gradfit.core.objective import Pool
 from gradfit.core.penalty import Penalty
 from gradfit.core.preconditioner import Preconditioner, precondition
@@ -97,6 +98,7 @@ def solve_with_derivatives(
     problem, preconditioner, dtype = data.problem(intercept), task.preconditioner.on(result.face), result.theta.dtype
     tol = jnp.maximum(default_tol(dtype), settings.tol if recipe.stop == "error" else 0)
     is_optimum = (result.error < tol) & ~preconditioner.undetermined.any()
+    is_optimum &= not isinstance(recipe.loss.of, Pinball)  # whose optimum jumps
     if problem.penalty.kinks is None:
         theta = with_implicit_derivative(result.theta, problem, recipe.loss, preconditioner, is_optimum)
     else:
@@ -108,7 +110,7 @@ def solve_with_derivatives(
     if history is not None:  # the path has no derivative, and must not seem to have one of 0
         unknown = zero_with_derivative(jnp.full((), jnp.nan, dtype), (steering, data))
         history = _plus(history, unknown)
-    return result._replace(theta=theta, cost=total_cost(theta, problem, recipe.loss), history=history)
+    return _at(theta, result, problem, recipe)._replace(history=history)
 
 
 def solve_unrolled(
@@ -128,7 +130,16 @@ def solve_unrolled(
         # The factor has no derivative, so steps that depend on it must not seem to have one.
         unknown = zero_with_derivative(jnp.full((), jnp.nan, theta.dtype), data._replace(validation=None))
         theta, history = theta + unknown, history and _plus(history, unknown)
-    return result._replace(theta=theta, cost=total_cost(theta, problem, recipe.loss), history=history)
+    return _at(theta, result, problem, recipe)._replace(history=history)
+
+
+def _at(theta: Array, result: Result, problem: Problem, recipe: Recipe) -> Result:
+    """With all that follows from θ worked out again, so that it has θ's derivatives."""
+    result = result._replace(theta=theta, cost=total_cost(theta, problem, recipe.loss))
+    if not recipe.loss.estimates_scale:
+        return result
+    residuals = predictions(theta, problem.X, problem.ones) - problem.y
+    return result._replace(scale=recipe.loss.scale(residuals, problem.weights, problem.total_weight))
 
 
 def _solved_as_a_constant(

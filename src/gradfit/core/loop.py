@@ -112,6 +112,7 @@ def result(recipe: Recipe, objective: Objective, state: State) -> Result:
         learning_rate=None if recipe.method.schedule else state.tuning.learning_rate,
         momentum=state.tuning.momentum,
         best_step=None if best is None else best.step,
+        scale=objective.scale(point.phi),
         face=recipe.method.face(objective, point, state.tuning),
     )
 

@@ -1,41 +1,134 @@
-"""What one residual costs."""
+"""What one residual costs. A residual is h(x) − y."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from gradfit.core.arrays import Array
+from gradfit.core.arrays import Array, Scalar, epsilon, namespace
+from gradfit.core.checks import check_number
 
-LossName: TypeAlias = Literal["squared", "huber"]
+LossName: TypeAlias = Literal["squared", "huber", "absolute"]
 LossFunction: TypeAlias = Callable[[jax.Array], jax.Array]
+
+HUBER_THRESHOLD = 1.35  # scales, which on normal errors keeps most of least squares' efficiency
+_MOST_SCALE_STEPS = 100
+
+
+@dataclass(frozen=True)
+class Huber:
+    """Squared within the threshold and linear beyond (Huber, 1964)."""
+
+    threshold: float
+
+    def __call__(self, residual: Array) -> jax.Array:
+        clipped = jnp.clip(residual, -self.threshold, self.threshold)
+        return clipped * (residual - clipped / 2)
+
+
+@dataclass(frozen=True)
+class Pinball:
+    """Linear on each side of zero (Koenker and Bassett, 1978)."""
+
+    over: float  # the cost of each unit by which the hypothesis is too high
+    under: float
+
+    def __call__(self, residual: Array) -> Any:
+        return namespace(residual).maximum(self.over * residual, -self.under * residual)
 
 
 class Loss(NamedTuple):
     of: Callable[..., Array]  # of each residual
     is_quadratic: bool = False  # then the Hessian is constant, and compressed rows can stand in for the real ones
     is_convex: bool = False  # then any point with a zero gradient is an optimum
+    estimates_scale: bool = False  # then a residual costs σ·(½ + of(r/σ)), at the σ that makes the mean least
+    held_scale: Array | None = None  # in place of that σ
+    unit: Array | None = None  # that the residuals come in, and whose square the cost goes in; None for y's own
+
+    def mean(self, residuals: Array, weights: Array | None, total_weight: Scalar) -> Array:
+        """For each target."""
+        if self.unit is not None:
+            return self._replace(unit=None).mean(residuals * self.unit, weights, total_weight) / self.unit / self.unit
+        if self.estimates_scale:
+            scale = self.scale(residuals, weights, total_weight) if self.held_scale is None else self.held_scale
+            losses = self.at_scale(residuals, scale)
+        else:
+            losses = self.of(residuals)
+        return (losses if weights is None else weights * losses).sum(axis=0) / total_weight
+
+    def at_scale(self, residuals: Array, scale: Scalar) -> Array:
+        """Jointly convex in θ and σ (Huber, 1981; Owen, 2007)."""
+        return scale * (0.5 + self.of(residuals / scale))
+
+    def scale(self, residuals: Array, weights: Array | None, total_weight: Scalar) -> Array:
+        """The best σ, in y's units. It solves σ² = mean(min(r², threshold²·σ²)), by Newton's method from above."""
+        assert isinstance(self.of, Huber)
+        residuals, bound = residuals if self.unit is None else residuals * self.unit, self.of.threshold**2
+        size = jax.lax.stop_gradient(jnp.abs(residuals).max(axis=0) + jnp.finfo(residuals.dtype).tiny ** 0.5)
+        squares, shares = (residuals / size) ** 2, (1 if weights is None else weights) / total_weight
+
+        def improved(variance: Array, squares: Array, shares: Scalar) -> Array:
+            is_inside = squares <= bound * variance
+            inside, outside = (shares * jnp.where(is_inside, squares, 0)).sum(0), (shares * ~is_inside).sum(0)
+            return inside / jnp.maximum(1 - bound * outside, epsilon(squares))
+
+        fixed = jax.lax.stop_gradient((squares, shares))
+        first = (fixed[0] * fixed[1]).sum(axis=0)
+        variance = jax.lax.while_loop(
+            lambda state: (state[0] < state[1]).any() & (state[2] < _MOST_SCALE_STEPS),
+            lambda state: (jnp.minimum(improved(state[0], *fixed), state[0]), state[0], state[2] + 1),
+            (first, jnp.full_like(first, jnp.inf), 0),
+        )[0]
+        # Once more, since this last step has σ's derivative.
+        return size * jnp.sqrt(jnp.maximum(improved(variance, squares, shares), jnp.finfo(size.dtype).tiny ** 0.75))
 
 
 def _squared(residual: Array) -> Array:
     return residual**2 / 2
 
 
-def _huber(residual: Array) -> Array:
-    """Squared within 1 of zero and linear beyond, in the units of y (Huber, 1964)."""
-    return jnp.where(jnp.abs(residual) <= 1, residual**2 / 2, jnp.abs(residual) - 0.5)
-
-
 SQUARED = Loss(_squared, is_quadratic=True, is_convex=True)
-LOSSES = {"squared": SQUARED, "huber": Loss(_huber, is_convex=True)}
+LOSSES = {
+    "squared": SQUARED,
+    "huber": Loss(Huber(HUBER_THRESHOLD), is_convex=True, estimates_scale=True),
+    "absolute": Loss(Pinball(over=1.0, under=1.0), is_convex=True),
+}
+
+
+def huber(threshold: float) -> Huber:
+    """The Huber loss with a fixed threshold, in y's units. `loss="huber"` estimates one instead.
+
+    >>> huber(1.0)(jnp.array([0.5, 3.0])).tolist()
+    [0.125, 2.5]
+    """
+    return Huber(_checked("threshold", threshold, lambda value: value > 0, "a positive number"))
+
+
+def quantile(q: float) -> Pinball:
+    """The loss whose fit lies above this share of the rows: q·(y − h) where y is higher, and (1 − q)·(h − y) elsewhere.
+
+    >>> quantile(0.75)(jnp.array([-4.0, 4.0])).tolist()
+    [3.0, 1.0]
+    """
+    q = _checked("q", q, lambda value: 0 < value < 1, "between 0 and 1")
+    return Pinball(over=1 - q, under=q)
 
 
 def as_loss(given: LossName | LossFunction) -> Loss:
     if callable(given):
-        return Loss(given)
+        return Loss(given, is_convex=isinstance(given, Huber | Pinball))
     if given not in LOSSES:
+        names = ", ".join(map(repr, LOSSES))
         raise ValueError(
-            f"loss must be {', '.join(map(repr, LOSSES))} or a JAX function of the residuals, not {given!r}"
+            f"loss must be {names}, huber(threshold), quantile(q) or a JAX function of the residuals, not {given!r}"
         )
     return LOSSES[given]
+
+
+def _checked(name: str, value: float, allows: Callable[[float], bool], wanted: str) -> float:
+    if value is None or isinstance(value, jax.core.Tracer):
+        raise ValueError(f"{name} must be {wanted}, and not traced; for a traced one, write the loss as a function")
+    check_number(name, value, allows, wanted)
+    return float(value)

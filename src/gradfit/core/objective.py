@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradfit.core import newton
-from gradfit.core.arrays import Array, power_of_two_above
+from gradfit.core.arrays import Array, Scalar, power_of_two_above
 from gradfit.core.coordinates import Coordinates
-from gradfit.core.cost import Problem, costs
+from gradfit.core.cost import Problem, costs, predictions
 from gradfit.core.error import relative_error
 from gradfit.core.losses import Loss
 from gradfit.core.matrices import as_dense
 from gradfit.core.penalty import Kinks
 from gradfit.core.preconditioner import Precondition, Preconditioner
+from gradfit.core.typical import typical_value
 
 
 class Point(NamedTuple):
@@ -54,6 +55,7 @@ class Objective:
     centres: bool
     pool: Pool  # as they came
     given_kinks: Kinks | None  # in the user's units. The problem has only the smooth part of the penalty.
+    y_centre: Array | None  # taken from y for a loss that isn't squared, so that no offset has to cancel
     may_be_flat: bool = True
     seed: Array | None = None  # for drawing from the pool
     validation: Problem | None = None  # as its rows came
@@ -61,12 +63,22 @@ class Objective:
 
     @classmethod
     def of(
-        cls, problem: Problem, loss: Loss, preconditioner: Preconditioner, precondition: Precondition, centres: bool
+        cls,
+        problem: Problem,
+        loss: Loss,
+        preconditioner: Preconditioner,
+        precondition: Precondition,
+        centres: bool,
+        y_centre: Array | None = None,
     ) -> "Objective":
         unit: Array = jnp.ones_like(preconditioner.y_scale)
         mean, given, pool = preconditioner.mean, preconditioner, Pool(problem)
-        if loss.is_quadratic and precondition != "none":  # each target in its own unit keeps squares in range
+        if precondition != "none":  # each target in its own unit keeps squares in range, and φ near 1
             unit = power_of_two_above(preconditioner.y_scale)
+            if not loss.is_quadratic:
+                if y_centre is None:
+                    y_centre = problem.ones * typical_value(problem.y, problem.weights)
+                loss, problem = loss._replace(unit=unit), problem._replace(y=problem.y - y_centre)
         problem = problem._replace(y=problem.y / unit, penalty=problem.penalty.smooth)
         preconditioner = preconditioner._replace(y_scale=preconditioner.y_scale / unit)
         uncentring = preconditioner.coordinates("none")
@@ -85,6 +97,7 @@ class Objective:
             given=given,
             centres=centres,
             pool=pool,
+            y_centre=y_centre,
             given_kinks=pool.rows.penalty.kinks,
         )
 
@@ -149,7 +162,7 @@ class Objective:
     def on(self, rows: Problem) -> "Objective":
         """The same function of φ, on other rows as they came."""
         centres = self.centres and isinstance(rows.X, Array)
-        return Objective.of(rows, self.loss, self.given, self.precondition, centres)
+        return Objective.of(rows, self.loss, self.given, self.precondition, centres, self.y_centre)
 
     def part(self, first: Array, count: int) -> "Objective":
         """On some of its own rows, with the same total weight."""
@@ -180,12 +193,14 @@ class Objective:
 
     def _relative(self, step: Array, theta: Array) -> Array:
         as_given = self.preconditioner._replace(mean=self.given.mean)
-        error = relative_error(self.uncentring.theta(step), self.uncentring.theta(theta), as_given)
+        error = relative_error(
+            self.uncentring.theta(step), self._with_y_centre(self.uncentring.theta(theta), 1 / self.unit), as_given
+        )
         return jnp.where(jnp.isnan(error), jnp.inf, error)
 
     def theta(self, phi: Array) -> Array:
         """In the user's units."""
-        theta = self.uncentring.theta(self.coordinates.theta(phi)) * self.unit
+        theta = self._with_y_centre(self.uncentring.theta(self.coordinates.theta(phi)) * self.unit, 1)
         if self.given_kinks is None:
             return theta
         # A slope at a bound is exactly that bound, whatever the scaling rounded, and even if its column is inert.
@@ -196,7 +211,19 @@ class Objective:
 
     def phi(self, theta: Array) -> Array:
         """The inverse of `theta`."""
+        theta = self._with_y_centre(theta, -1)
         return self.preconditioner.phi(self.preconditioner.phi(theta / self.unit, self.uncentring), self.coordinates)
+
+    def _with_y_centre(self, theta: Array, factor: Scalar) -> Array:
+        return theta if self.y_centre is None else jnp.asarray(theta).at[0].add(factor * self.y_centre)
+
+    def scale(self, phi: Array) -> Array | None:
+        """In the user's units, if the loss estimates one."""
+        if not self.loss.estimates_scale:
+            return None
+        problem = self.problem
+        residuals = predictions(self.coordinates.theta(phi), problem.X, problem.ones) - problem.y
+        return self.loss.scale(residuals, problem.weights, problem.total_weight)
 
     def cost(self, costs: Array) -> Array:
         """The sum over the targets, in the user's units."""

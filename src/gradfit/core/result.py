@@ -68,6 +68,7 @@ class Result(NamedTuple):
     learning_rate: Array | None = None  # as given or chosen; None if the method has no constant one
     momentum: Array | None = None
     best_step: Array | None = None  # that of `theta`, with stop="validation"
+    scale: Array | None = None  # of each target, if the loss estimates it
     face: Face | None = None
 
     @property
@@ -79,4 +80,6 @@ class Result(NamedTuple):
         if self.theta.shape[1] > 1:
             return self
         history = self.history and self.history._replace(theta=self.history.theta[..., 0])
-        return self._replace(theta=self.theta[:, 0], history=history)
+        return self._replace(
+            theta=self.theta[:, 0], history=history, scale=None if self.scale is None else self.scale[0]
+        )

@@ -9,7 +9,8 @@ from gradfit.core.losses import Loss
 from gradfit.core.methods import Method, Tuning
 from gradfit.core.objective import Objective, Pool
 from gradfit.core.preconditioner import Precondition, Preconditioner
-from gradfit.core.start import Start, typical_deviation
+from gradfit.core.start import Start
+from gradfit.core.typical import typical_deviation
 
 StopName: TypeAlias = Literal["error", "cost_change", "validation"]
 

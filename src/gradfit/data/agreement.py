@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import optax
 
+from gradfit.core.losses import Huber, Pinball
 from gradfit.core.seeds import as_integer
 from gradfit.data.tables.selection import as_names
 from gradfit.options import DEFAULTS, Options
@@ -63,7 +64,7 @@ def described(given: Mapping[str, Any], more: Mapping[str, Any], has_rows: bool)
 
 
 def _comparable(value: Any) -> str | list[float]:
-    if value is None or isinstance(value, str):
+    if value is None or isinstance(value, str | Huber | Pinball):
         return repr(value)
     try:
         if callable(value) or hasattr(value, "update"):

@@ -63,8 +63,8 @@ def fail_everywhere(error: Exception) -> None:
         merged_across_hosts(failing(), {})
 
 
-def refuse_unshared(options: Options) -> None:
-    if options.needs_rows:
+def refuse_unshared(options: Options, takes_passes: bool = False) -> None:
+    if options.needs_rows and not takes_passes:
         raise ValueError("a distributed fit exchanges compressed data, so it takes no option that needs the rows")
     if options.validation is not None or options.resume is not None:
         raise ValueError("a distributed fit takes neither validation nor resume")

@@ -43,8 +43,8 @@ class Source:
     device: Any = None
     intercept: bool = True
 
-    def open(self, revisited: bool = False, may_arrive: bool = False) -> Data:
-        """`revisited` asks for rows in memory. With `may_arrive`, many rows, or an iterator's, stay a stream."""
+    def open(self, revisited: bool = False, may_arrive: bool = False, may_reread: bool = False) -> Data:
+        """`revisited` asks for rows in memory. With `may_arrive` or `may_reread`, many rows stay a stream."""
         check_choice("missing", self.missing, (None, "drop", "raise"))
         if isinstance(self.X, Rows):  # checked and named by the estimator
             return replace(self.X, device=self.device)
@@ -79,7 +79,8 @@ class Source:
                 "this needs more than one pass over the rows, and an iterator can be read only once; "
                 "pass arrays, a file or a list of chunks"
             )
-        return stream.load()
+        whole = stream.whole_if_small() if may_reread else stream.load()
+        return stream if whole is None else whole
 
     @property
     def is_table(self) -> bool:

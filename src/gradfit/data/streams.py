@@ -102,7 +102,7 @@ class Stream:
             if 8 * extent.rows * extent.width > MAX_LOADED_BYTES:
                 raise ValueError(
                     f"this needs the rows in memory, and they pass the limit of {MAX_LOADED_BYTES / 2**30:g} GiB; "
-                    "pass arrays. The squared loss streams when compressed, and in mini-batches at a rate of yours"
+                    "pass arrays. The default method streams, unless another loss comes with l1, bounds or validation"
                 )
         if not parts:
             raise ValueError("there are no rows to fit")

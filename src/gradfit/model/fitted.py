@@ -31,6 +31,7 @@ class Fitted:
     is_compressed: bool | None = field(default=None, repr=False)  # whether the steps ran on compressed rows
     batch_size: int | None = field(default=None, repr=False)  # as given or chosen; None without mini-batches
     best_step: int | None = field(default=None, repr=False)  # that of `theta`, with stop="validation"
+    scale: float | list[float] | None = field(default=None, repr=False)  # σ, for each target, with loss="huber"
     checkpoint: Checkpoint | None = field(default=None, repr=False)  # for `resume`; it is never saved
 
     @property

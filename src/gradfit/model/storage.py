@@ -15,7 +15,7 @@ from gradfit.limits import MAX_SAVED_COLUMNS
 from gradfit.model.evidence import Quality, Saved, Uncertainty
 
 _FORMAT, _VERSION = "gradfit-model", 2
-_SINCE_VERSION_2 = ("learning_rate", "momentum", "is_compressed", "batch_size", "best_step")
+_SINCE_VERSION_2 = ("learning_rate", "momentum", "is_compressed", "batch_size", "best_step", "scale")
 
 
 def write(path: str | os.PathLike[str], state: dict[str, Any]) -> None:

@@ -62,7 +62,7 @@ class Summary:
             return dict(zip(["intercept", *model.names], plain(values), strict=True))
 
         scalars = ("r_squared", "adjusted_r_squared", "residual_sd", "f", "f_p")
-        of_the_run = ("rows", "rows_dropped", "converged", "status", "method", "steps", "best_step")
+        of_the_run = ("rows", "rows_dropped", "converged", "status", "method", "steps", "best_step", "scale")
         return {
             "target": model.targets[0] if model.theta.ndim == 1 else model.targets,
             "intercept": plain(model.intercept),
@@ -108,7 +108,10 @@ class Summary:
         ending = f"{model.status} after {counted(model.steps, 'step')}"
         if model.best_step is not None:
             ending = f"the least validation cost was at step {model.best_step:,} of {model.steps:,}"
-        return [f"Method {model.method}: {ending}, estimated relative error {model.error:.0e}", *self.notes]
+        scales = (
+            [] if model.scale is None else [f"Scale {', '.join(number(each, 5) for each in np.ravel(model.scale))}"]
+        )
+        return [*scales, f"Method {model.method}: {ending}, estimated relative error {model.error:.0e}", *self.notes]
 
 
 def _p(value: float) -> str:

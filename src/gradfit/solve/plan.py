@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gradfit.core.factor import CORRECTABLE_ERROR, uncorrected_error
+from gradfit.core.losses import as_loss
 from gradfit.core.stopping import default_tol
 from gradfit.limits import MAX_FALLBACK_COLUMNS
 from gradfit.options import Options
@@ -77,6 +78,15 @@ def suits_a_working_set(shape: Shape, options: Options) -> bool:
     return shape.kind == "sparse" or not options.is_squared or n > FACTORED_LASSO_COLUMNS or m < 4 * n
 
 
+def suits_passes(shape: Shape, options: Options) -> bool:
+    """In memory, a loss of the user's goes to L-BFGS, which asks less of it. So do columns too many to factor."""
+    if not options.may_take_passes:
+        return False
+    return shape.kind == "compressed" or (
+        as_loss(options.loss).is_convex and plans(shape, options)[0].route != "matrix-free"
+    )
+
+
 def suits_a_factor(shape: Shape, options: Options) -> bool:
     """For a path, whose many fits share it."""
     most = FACTORED_LASSO_COLUMNS if options.has_kinks else MAX_FALLBACK_COLUMNS
@@ -118,6 +128,8 @@ def _probe_steps(shape: Shape, options: Options, can_factor: bool) -> int:
     """As many as a factor would cost; 0 if the matrix-free route shouldn't be tried."""
     m, n = shape.rows, shape.features
     if options.is_direct or options.precondition == "whiten" or options.has_kinks:
+        return 0
+    if options.is_pinball and options.is_automatic:  # its method needs a factor
         return 0
     least, most = PROBE_STEPS[0], max(PROBE_STEPS[1], int(options.max_steps or 0))
     if not can_factor:

@@ -1,0 +1,150 @@
+"""A quantile fit to many rows, through a few (Portnoy and Koenker, 1997).
+
+Only the rows in a band about a first fit may change sides. All those above the band act as one row, their mean, and so
+do those below. That can only lower the cost, so if none of them does change sides, the small fit is the whole one's.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gradfit.core.arrays import EPS
+from gradfit.core.losses import Pinball, as_loss
+from gradfit.core.result import MAX_STEPS, STALLED, Result
+from gradfit.data.blocks import CACHE_VALUES, fold
+from gradfit.data.passes import Found, Passes, Subset
+from gradfit.data.rows import Rows
+from gradfit.options import Options
+from gradfit.solve.robust.frame import Frame, fitted_in_the_loop
+
+_STANDARD_ERRORS = 3.5  # of the first fit, that the band reaches on each side
+_ROUGH_TOL = 1e-3  # for a fit that only places the next band
+_BAND_VALUES = 2**21  # with more, the band is thinned, and a narrower one follows
+_LARGEST_BAND_VALUES = 2**27  # 1 GB, that ties may widen it to
+_TIE = 1e-9  # of y's size: a smaller residual is on the fit
+_MOST_ROUNDS = 30
+
+
+def sample_size(rows: int, parameters: int) -> int:
+    """Where the sample's fit and the band's cost the least together. Few rows are taken whole."""
+    balanced = (rows**2 * parameters) ** (1 / 3) / 2
+    size = max(2 ** int(math.log2(max(min(balanced, _BAND_VALUES / parameters), 1_024))), 32 * parameters)
+    return rows if rows <= 4 * size else size
+
+
+class _Band(NamedTuple):
+    centre: np.ndarray
+    width: float  # in residuals over the row's leverage
+    cost: float  # at the centre, on all the rows
+    rows: Subset  # with one for each side
+
+
+def by_bands(passes: Passes, frame: Frame, sample: Subset, options: Options) -> Result:
+    loss, steps, path = as_loss(options.loss).of, options.steps_done, []
+    assert isinstance(loss, Pinball)
+
+    def fitted(rows: Subset, start: np.ndarray | None) -> tuple[np.ndarray, Result]:
+        nonlocal steps
+        tol = options.tol if rows.is_whole else _ROUGH_TOL
+        limit = int(options.step_limit()) - steps
+        result = fitted_in_the_loop(rows.as_rows(), frame.options(options, tol=tol, max_steps=limit, theta0=start))
+        steps += int(result.steps)
+        return np.asarray(result.theta)[:, 0], result
+
+    point, result = fitted(sample, None)
+    if sample.is_whole:
+        return frame.result([(steps, point, float(result.cost))], int(result.status.code), float(result.error))
+
+    parameters, total = len(point), passes.whole.rows
+    variance = loss.over * loss.under / (loss.over + loss.under) ** 2 * parameters
+    share = 2 * _STANDARD_ERRORS * math.sqrt(variance / len(sample.weights))
+    most, band = max(_BAND_VALUES // parameters, int(8 * math.sqrt(total * parameters))), None
+    for _ in range(_MOST_ROUNDS):
+        nearer = _band(passes, frame, loss, point, _width(frame, sample, point, share), most)
+        if band is not None and nearer.cost > band.cost * (1 + 64 * EPS):  # the last band was too narrow to trust
+            share *= 2
+            nearer = _band(passes, frame, loss, band.centre, _width(frame, sample, band.centre, share), most)
+        band = nearer
+        path.append((steps, band.centre, band.cost))
+        if steps >= options.step_limit():
+            return frame.result(path, MAX_STEPS, np.inf)
+        point, result = fitted(band.rows, band.centre)
+        if band.rows.is_whole:
+            cost, crossed = _check(passes, frame, loss, band, point)
+            if not crossed:
+                return frame.result([*path, (steps, point, cost)], int(result.status.code), float(result.error))
+            share *= 1 if len(path) < 3 else 2
+        else:
+            narrower = 2 * _STANDARD_ERRORS * math.sqrt(variance * share / most)
+            if narrower > share / 2:  # what overflows is ties
+                most = min(4 * most, max(_LARGEST_BAND_VALUES // parameters, most))
+            share = min(share, narrower)
+    return frame.result(path, STALLED, np.inf)
+
+
+def _width(frame: Frame, sample: Subset, point: np.ndarray, share: float) -> float:
+    """That holds this share of the rows."""
+    X, y = sample.values[:, :-1], sample.values[:, -1:]
+    ratios = abs(_residuals(X, y, point)) / _leverages(frame, X)
+    return np.inf if share >= 1 else float(np.quantile(ratios, share)) + _TIE * frame.y_scale
+
+
+def _band(passes: Passes, frame: Frame, loss: Pinball, centre: np.ndarray, width: float, most: int) -> _Band:
+    def of_block(X: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, list[np.ndarray]]:
+        X, y, shares = _block(passes, frame, X, y, weights)
+        residuals = _residuals(X, y, centre)
+        is_inside = abs(residuals) <= width * _leverages(frame, X)
+        sides = shares * (~is_inside & np.array([residuals > 0, residuals < 0]))
+        sums = np.hstack([sides.dot(X), sides.dot(y), sides.sum(axis=1, keepdims=True)])
+        kept = np.flatnonzero(is_inside & (shares > 0))
+        return np.append(sums, _cost(loss, residuals, shares)), [np.hstack([X[kept], y[kept], shares[kept, None]])]
+
+    def look(rows: Rows) -> Found:
+        sums, parts = fold(rows, of_block, block_values=2 * CACHE_VALUES)
+        inside = np.concatenate(parts)
+        return Found(sums, Subset(inside[:, :-1], inside[:, -1]).within(2 * most), most)
+
+    found = passes.total(look, on_host=True)
+    assert found.subset is not None
+    sides = found.sums[:-1].reshape(2, -1)
+    sides = sides[sides[:, -1] > 0]
+    values = np.vstack([found.subset.values, sides[:, :-1] / sides[:, -1:]])
+    rows = Subset(values, np.append(found.subset.weights, sides[:, -1]), found.subset.is_whole)
+    return _Band(centre, width, found.sums[-1] + frame.ridge_cost(centre), rows)
+
+
+def _check(passes: Passes, frame: Frame, loss: Pinball, band: _Band, point: np.ndarray) -> tuple[float, bool]:
+    """The cost on all the rows, and whether any outside the band has changed sides."""
+
+    def of_block(X: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray]:
+        X, y, shares = _block(passes, frame, X, y, weights)
+        before, after = _residuals(X, y, band.centre), _residuals(X, y, point)
+        moved = np.flatnonzero((np.sign(before) == -np.sign(after)) & (shares > 0))
+        crossed = abs(before[moved]) > band.width * _leverages(frame, X[moved])
+        return (np.array([_cost(loss, after, shares), crossed.sum()]),)
+
+    cost, crossed = passes.total(lambda rows: Found(fold(rows, of_block, block_values=2 * CACHE_VALUES)[0]), True).sums
+    return cost + frame.ridge_cost(point), bool(crossed)
+
+
+def _block(
+    passes: Passes, frame: Frame, X: np.ndarray, y: np.ndarray, weights: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    shares = (np.ones(len(y)) if weights is None else weights[:, 0].astype(np.float64)) / passes.whole.weight
+    X, y = map(np.asarray, frame.centred(X, y))
+    return X, y, shares
+
+
+def _residuals(X: np.ndarray, y: np.ndarray, point: np.ndarray) -> np.ndarray:
+    return X.dot(point[1:]) + (point[0] - y[:, 0])
+
+
+def _leverages(frame: Frame, X: np.ndarray) -> np.ndarray:
+    """In proportion to the standard error of each row's hypothesis."""
+    whitened = X.dot(frame.preconditioner.whitener)
+    return np.sqrt(1 + np.einsum("ij,ij->i", whitened, whitened))
+
+
+def _cost(loss: Pinball, residuals: np.ndarray, shares: np.ndarray) -> float:
+    return float(shares.dot(loss(residuals)))

@@ -1,0 +1,192 @@
+"""A smooth loss by Newton's method, damped where it overshoots (Levenberg, 1944). Each step is one pass over the rows.
+
+If the loss estimates a scale σ, that is one more parameter, whose column is minus the residuals over σ.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradfit.core.arrays import EPS, Array, namespace
+from gradfit.core.jax_settings import own_settings
+from gradfit.core.losses import Loss, as_loss
+from gradfit.core.result import CONVERGED, DIVERGED, MAX_STEPS, STALLED, Result
+from gradfit.core.typical import typical_size
+from gradfit.data.blocks import CACHE_VALUES, fold
+from gradfit.data.passes import Found, Passes, Subset
+from gradfit.data.rows import Rows
+from gradfit.options import Options
+from gradfit.programs import compiled
+from gradfit.solve.robust.frame import Frame, resistant_point
+
+_BLOCK_ROWS = 4_096  # the loss is compiled for this many residuals, or a power of two times it
+_DAMPING = (1e-2, 1e8)  # the first, and the one past which no step will help
+_FLAT = 1e-11  # of the usual curvature: less is rounding
+_BALANCED = 1e-13  # of the loss's usual slope: a gradient below this is rounding
+_OVERSHOOT = 0.9  # of the slope at a step's start: a steeper rise at its end means that it went too far
+_SCALE_FALL = 10  # the most that σ falls in one step
+_NO_SCALE = 1e-13  # of y's size: so many rows are then fitted exactly that σ is 0
+_GAIN = 1e-5  # of the cost: a smaller fall is a crawl along a corner
+_PATIENCE = 40  # passes without a gain
+
+
+class Local(NamedTuple):
+    """The cost near a point, in whitened coordinates with σ last."""
+
+    cost: float
+    gradient: np.ndarray
+    hessian: np.ndarray
+    usual_slope: float
+    usual_curvature: float  # that of a quadratic with those slopes, which is positive even where the loss's is not
+
+
+@np.errstate(all="ignore")  # a step is infinite where the cost is flat
+def by_newton(
+    passes: Passes, frame: Frame, sample: Subset, start: np.ndarray | None, options: Options
+) -> Result | None:
+    """None if the loss's scale vanishes. What is left of it is then the absolute loss."""
+    loss, basis, tol = as_loss(options.loss), _basis(frame, as_loss(options.loss)), float(options.tolerance())
+    point = resistant_point(sample.as_rows(), frame.options(options)) if start is None else start
+    scale = 1.0
+    if loss.estimates_scale:
+        residuals = frame.intercept * point[0] + sample.values @ np.append(point[1:], -1)
+        scale = min(float(typical_size(residuals[:, None], None)[0]), frame.y_scale)
+        scale = max(scale, _SCALE_FALL * _NO_SCALE * frame.y_scale)
+    point = np.append(point, scale)
+    here, damping, steps, idle, least_error = (
+        _local(passes, frame, loss, basis, point),
+        0.0,
+        options.steps_done,
+        0,
+        np.inf,
+    )
+    path, gained_cost = [(steps, point[:-1], here.cost)], here.cost
+    while True:
+        if not np.isfinite(here.cost + here.gradient.sum()):
+            return frame.result(path, DIVERGED, np.nan if np.isfinite(here.cost) else np.inf)
+        newton = basis @ _step(here, frame, basis, 0.0, loss)
+        error = frame.error(newton[:-1], point[:-1])
+        is_settled = abs(newton[-1]) <= tol**0.5 * point[-1] + _NO_SCALE * frame.y_scale
+        idle, least_error = 0 if error < least_error / 2 else idle + 1, min(error, least_error)
+        status = CONVERGED if error < tol and is_settled else MAX_STEPS if steps >= options.step_limit() else None
+        if status is None and (damping > _DAMPING[1] or idle > _PATIENCE):
+            status = STALLED
+        if status is not None:
+            if status == CONVERGED:  # the last step is too short to need a check
+                point = point + newton
+                path[-1] = (steps, point[:-1], here.cost)
+            return frame.result(path, status, error)._replace(scale=point[-1:] if loss.estimates_scale else None)
+
+        direction = _step(here, frame, basis, damping, loss)
+        if not np.isfinite(direction).all():
+            damping, idle = max(10 * damping, _DAMPING[0]), idle - 1
+            continue
+        direction /= max(-(basis @ direction)[-1] / point[-1] / (1 - 1 / _SCALE_FALL), 1)
+        there = _local(passes, frame, loss, basis, point + basis @ direction)
+        has_not_risen = there.cost <= here.cost + 64 * EPS * abs(here.cost)  # one wild outlier can hide any change
+        if has_not_risen and there.gradient @ direction <= _OVERSHOOT * abs(here.gradient @ direction):
+            if there.cost < gained_cost - _GAIN * abs(gained_cost):
+                idle, gained_cost = 0, there.cost
+            point, here, damping, steps = point + basis @ direction, there, damping / 10, steps + 1
+            path.append((steps, point[:-1], here.cost))
+            if loss.estimates_scale and point[-1] < _NO_SCALE * frame.y_scale:
+                return None
+        else:
+            damping = 4 * damping if damping > _FLAT else _DAMPING[0]
+
+
+def _basis(frame: Frame, loss: Loss) -> np.ndarray:
+    """From whitened coordinates to a point and σ. Whatever can't move is left out."""
+    whitener = np.asarray(frame.preconditioner.whitener)
+    basis = np.zeros((len(whitener) + 2, whitener.shape[1] + 2))
+    basis[0, 0], basis[1:-1, 1:-1], basis[-1, -1] = frame.intercept, whitener, loss.estimates_scale
+    return basis[:, basis.any(axis=0)]
+
+
+def _step(here: Local, frame: Frame, basis: np.ndarray, damping: float, loss: Loss) -> np.ndarray:
+    """Infinite if there is no minimum to step to."""
+    if not here.usual_curvature > 0:  # no row has a slope
+        return np.full(len(here.gradient), 0.0 if loss.is_convex and not here.gradient.any() else np.inf)
+    ridge = np.append(frame.l2, 0) @ basis**2
+    unit = (here.usual_curvature * np.maximum(1 - ridge, EPS) + ridge) ** -0.5
+    curvatures, directions = np.linalg.eigh(here.hessian * unit * unit[:, None])
+    slopes, curvatures = directions.T @ (unit * here.gradient), curvatures + damping
+    is_flat = curvatures < _FLAT
+    if is_flat.any() and (
+        not loss.is_convex or (abs(slopes[is_flat]) > _BALANCED * here.usual_slope * unit.max()).any()
+    ):
+        return np.full(len(slopes), np.inf)
+    return -unit * (directions @ np.where(is_flat, 0, slopes / np.where(is_flat, 1, curvatures)))
+
+
+def _local(passes: Passes, frame: Frame, loss: Loss, basis: np.ndarray, point: np.ndarray) -> Local:
+    origin = (np.asarray(frame.preconditioner.mean), frame.y_centre)
+
+    def look(rows: Rows) -> Found:
+        arguments = (*origin, point, passes.whole.weight)
+        return Found(fold(rows, _Sums(loss), *arguments, least_rows=256, block_values=2 * CACHE_VALUES)[0])
+
+    sums, size = passes.total(look).sums, len(point)
+    (cost, slope, curvature), gradient, hessian = sums[:3], sums[3 : 3 + size], sums[3 + size :].reshape(size, size)
+    l2 = np.append(frame.l2, 0)
+    with np.errstate(all="ignore"):
+        hessian = basis.T @ (hessian + np.diag(l2)) @ basis
+        return Local(
+            cost=cost + frame.ridge_cost(point[:-1]),
+            gradient=basis.T @ (gradient + l2 * point),
+            hessian=np.nan_to_num(hessian, nan=0, posinf=0, neginf=0),
+            usual_slope=slope,
+            usual_curvature=curvature,
+        )
+
+
+@dataclass(frozen=True)
+class _Sums:
+    """The kernel of a pass. Unlike a closure it equals itself on the next call, so it compiles once."""
+
+    loss: Loss
+
+    def __call__(
+        self, X: Array, y: Array, weights: Array | None, mean: Array, y_centre: Array, point: Array, total: float
+    ) -> tuple[Array]:
+        xp, n = namespace(X), X.shape[1]
+        shares = (xp.ones(len(y)) if weights is None else weights[:, 0].astype(np.float64)) / total
+        columns = xp.concatenate([xp.ones((1, len(y))), X.T, y.T], dtype=np.float64)
+        columns -= xp.concatenate([xp.zeros(1), mean, y_centre])[:, None]
+        residuals = xp.where(shares > 0, xp.append(point[: n + 1], -1).dot(columns), 0)
+        cost, slope, curvature, usual, scale_slope = shares * _derivatives(self.loss, residuals, point[-1])
+        last = xp.where(curvature != 0, -residuals / point[-1], 0) * self.loss.estimates_scale
+        if xp is np:
+            columns[-1] = last
+        else:
+            columns = columns.at[-1].set(last)
+        gradient = xp.append(columns[:-1].dot(slope), scale_slope.sum())
+        hessian = (columns * curvature).dot(columns.T)
+        return (xp.concatenate([xp.array([cost.sum(), abs(slope).sum(), usual.sum()]), gradient, hessian.ravel()]),)
+
+
+def _derivatives(loss: Loss, residuals: Array, scale: Array) -> Array:
+    if not isinstance(residuals, np.ndarray):
+        return _by_autodiff(loss, residuals, scale)
+    padded = np.resize(residuals, max(_BLOCK_ROWS, 1 << (len(residuals) - 1).bit_length()))
+    with own_settings():  # this may be one of the pass's own threads
+        return np.asarray(_by_autodiff(loss, padded, scale))[:, : len(residuals)]
+
+
+@partial(compiled, static=1)
+def _by_autodiff(loss: Loss, residuals: Array, scale: Array) -> Array:
+    """For each residual: its cost, slope and curvature, its slope over itself, and its cost's slope in σ."""
+
+    def costs(residuals: Array, scale: Array) -> Array:
+        return loss.at_scale(residuals, scale) if loss.estimates_scale else loss.of(residuals[:, None])[:, 0]
+
+    slope, curvature = jax.jvp(jax.grad(lambda at: costs(at, scale).sum()), (residuals,), (jnp.ones_like(residuals),))
+    cost, scale_slope = costs(residuals, scale), jnp.zeros_like(residuals)
+    if loss.estimates_scale:  # by hand, since autodiff's form cancels for a wild outlier
+        scale_slope = (1 - slope**2) / 2
+    usual = jnp.where(residuals == 0, jnp.nan_to_num(curvature, posinf=0), slope / residuals)
+    return jnp.array([cost, slope, curvature, jnp.abs(usual), scale_slope])
