@@ -11,6 +11,7 @@ SUITES = (
     "research",
     "stochastic",
     "lasso",
+    "robust",
     "crossover",
     "nist",
     "verify",

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import gradfit
+
 # Each loss's value in JAX, and its slope in either library.
 LOSSES = {
     "squared": (lambda r: r**2 / 2, lambda xp, r: r),

@@ -397,8 +397,8 @@ def _check(name: str, value: Any) -> None:
         key_words(value)
     elif name == "dtype":
         checked_dtype(value)
-    elif name == "loss":
-        _check_loss(as_loss(value).of)
+    elif name == "loss" and not as_loss(value).is_convex:
+        _check_loss(value)
 
 
 def _check_loss(loss: LossFunction | Any) -> None:

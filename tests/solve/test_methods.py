@@ -103,9 +103,9 @@ def log_cosh(residual):
 @pytest.mark.parametrize(
     ("loss", "slope", "scale", "options"),
     [
-        ("huber", lambda r: r.clip(-1, 1), 1, {}),
-        ("huber", lambda r: r.clip(-1, 1), 1000, {}),
-        ("huber", lambda r: r.clip(-1, 1), 1, {"method": "sgd"}),
+        (gradfit.huber(1), lambda r: r.clip(-1, 1), 1, {}),
+        (gradfit.huber(1), lambda r: r.clip(-1, 1), 1000, {}),
+        (gradfit.huber(1), lambda r: r.clip(-1, 1), 1, {"method": "sgd"}),
         (log_cosh, np.tanh, 1, {"method": "momentum"}),
     ],
 )
@@ -156,8 +156,8 @@ def test_the_flat_part_of_a_start_does_not_flatter_the_error():
 
 
 def test_a_similar_row_count_does_not_recompile_another_loss():
-    gradfit.fit(X, y, loss="huber")
+    gradfit.fit(X, y, loss=gradfit.huber(1))
     with no_compilation():
-        model = gradfit.fit(X[:150], y[:150], loss="huber", weights=WEIGHTS[:150])
+        model = gradfit.fit(X[:150], y[:150], loss=gradfit.huber(1), weights=WEIGHTS[:150])
     assert model.rows == 149
     assert distance(model.theta, exact_theta(X[:150], y[:150], WEIGHTS[:150])) < 1e-9  # no residual reaches 1

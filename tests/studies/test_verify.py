@@ -202,7 +202,7 @@ def test_no_intercept_several_targets_and_another_loss():
         return X.T @ np.clip(X @ theta - y, -1, 1) / len(y)
 
     targets = np.c_[y, 5 * y[::-1]]
-    assert gradfit.verify(X, targets, clipped, intercept=False, loss="huber").ok
+    assert gradfit.verify(X, targets, clipped, intercept=False, loss=gradfit.huber(1)).ok
     assert gradfit.verify(X, targets, weights=s, l2=0.1).ok
     assert gradfit.verify(X, targets, intercept=False).names[:2] == ["x1 for y1", "x1 for y2"]
     assert "averaged over the targets" not in gradfit.verify(X, targets, clipped, intercept=False).diagnosis != ""

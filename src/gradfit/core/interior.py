@@ -17,6 +17,7 @@ from gradfit.core.cost import predictions
 from gradfit.core.losses import Pinball
 from gradfit.core.methods import Method, Tuning
 from gradfit.core.objective import Objective, Point
+from gradfit.core.typical import typical_size
 
 _TO_THE_EDGE = 0.9995  # of the way that a step may go, so that every variable stays positive
 _DAMPING = 16  # in units of eps. It keeps the step finite where the optimum is a whole face.
@@ -35,9 +36,11 @@ class Rows(NamedTuple):
 class InteriorMemory(NamedTuple):
     design: Array  # in φ's coordinates, transposed
     ridge: Array  # the penalty's Hessian there
+    paces: Array
     rows: Rows  # each (k, m)
     last_step: Array
     gap: Array  # (k,)
+    imbalance: Array  # of the dual values
 
 
 class InteriorPoint(Method):
@@ -51,36 +54,39 @@ class InteriorPoint(Method):
         basis = objective.coordinates.theta(jnp.eye(len(phi), dtype=phi.dtype))
         design = predictions(basis, problem.X, problem.ones).T
         residual = phi.T @ design - problem.y.T
-        margin = (_shares(objective) * jnp.minimum(jnp.abs(residual), 1)).sum(axis=1, keepdims=True) + _LEAST_COST
-        rows = Rows(
-            excess=jnp.maximum(residual, 0) + margin,
-            room_above=jnp.full_like(residual, loss.over),
-            shortfall=jnp.maximum(-residual, 0) + margin,
-            room_below=jnp.full_like(residual, loss.under),
-        )
+        size = jnp.clip(typical_size(residual.T, problem.weights), _LEAST_COST, 1)[:, None]
+        rows = _centred(residual, size * _paces(objective), loss.over + loss.under)
         ridge = basis.T @ problem.penalty.gradient(basis)
-        return InteriorMemory(design, ridge, rows, last_step=jnp.ones_like(phi), gap=jnp.ones_like(phi[0]))
+        return InteriorMemory(
+            design,
+            ridge,
+            _paces(objective),
+            rows,
+            last_step=jnp.ones_like(phi),
+            gap=jnp.ones_like(phi[0]),
+            imbalance=jnp.ones_like(phi[0]),
+        )
 
     def step(self, objective: Objective, point: Point, memory: Any, tuning: Tuning) -> tuple[Array, InteriorMemory]:
         # In units of y, the loss shrinks once and the penalty twice.
         ridges = memory.ridge * objective.unit[:, None, None]
-        each = partial(_step, _pinball(objective), memory.design, _shares(objective))
+        each = partial(_step, _pinball(objective), memory.design, _shares(objective), memory.paces)
         arguments = (ridges, objective.problem.y.T, point.phi.T, memory.rows)
-        phi, rows, step, gap = jax.lax.map(lambda one: each(*one), arguments)
-        return phi.T, memory._replace(rows=rows, last_step=step.T, gap=gap)
+        phi, rows, step, gap, imbalance = jax.lax.map(lambda one: each(*one), arguments)
+        return phi.T, memory._replace(rows=rows, last_step=step.T, gap=gap, imbalance=imbalance)
 
     def evaluate(self, objective: Objective, phi: Array, memory: Any) -> Point:
         return Point(phi, objective.costs(phi), gradient=jnp.zeros_like(phi))
 
     def error(self, objective: Objective, point: Point, memory: Any, tuning: Tuning, exactly: bool) -> Array:
-        """The last Newton step, and the gap as a share of the cost."""
+        """The last Newton step, the gap as a share of the cost, and what keeps the gap from being a proof."""
         gap = memory.gap / (point.costs * objective.unit + _LEAST_COST)
-        return jnp.maximum(objective.relative(memory.last_step, point.phi), gap.max())
+        return jnp.maximum(objective.relative(memory.last_step, point.phi), jnp.maximum(gap, memory.imbalance).max())
 
 
 def _step(
-    loss: Pinball, design: Array, shares: Array, ridge: Array, y: Array, phi: Array, rows: Rows
-) -> tuple[Array, Rows, Array, Array]:
+    loss: Pinball, design: Array, shares: Array, paces: Array, ridge: Array, y: Array, phi: Array, rows: Rows
+) -> tuple[Array, Rows, Array, Array, Array]:
     """Newton's step to the optimum tells how far the products can fall. A second aims there, and is the one taken."""
     excess, above, shortfall, below = rows
     stiffness = 1 / (excess / above + shortfall / below)
@@ -98,24 +104,43 @@ def _step(
         change = stiffness * (step @ design - wanted)
         return step, Rows(upper + excess * change / above, -change, lower - shortfall * change / below, change)
 
-    def longest(changes: Rows) -> Array:
-        shrinkage = jnp.max(jnp.array([-change / value for change, value in zip(changes, rows, strict=True)]), axis=0)
-        return 1 / jnp.maximum(jnp.where(shares > 0, shrinkage, 0).max(), _TO_THE_EDGE)
+    def lengths(changes: Rows, share: float) -> tuple[Array, Array]:
+        """For the residuals and for the dual values: this share of the way to the edge, or the whole step."""
+        shrinkage = jax.tree.map(lambda change, value: jnp.where(shares > 0, -change / value, 0), changes, rows)
+        primal = share / jnp.maximum(jnp.maximum(shrinkage.excess, shrinkage.shortfall).max(), share)
+        dual = share / jnp.maximum(jnp.maximum(shrinkage.room_above, shrinkage.room_below).max(), share)
+        both = jnp.minimum(primal, dual)  # a ridge ties the dual values to φ
+        return jnp.where(ridge.any(), both, primal), jnp.where(ridge.any(), both, dual)
 
-    def moved(changes: Rows, length: Array) -> Rows:
-        return jax.tree.map(lambda value, change: jnp.where(shares > 0, value + length * change, value), rows, changes)
+    def moved(changes: Rows, primal: Array, dual: Array) -> Rows:
+        pairs = zip(rows, changes, (primal, dual, primal, dual), strict=True)
+        return Rows(*(jnp.where(shares > 0, value + length * change, value) for value, change, length in pairs))
 
     def gap(rows: Rows) -> Array:
         return shares @ (rows.excess * rows.room_above + rows.shortfall * rows.room_below)
 
     newton_step, newton = direction(0.0, 0.0)
-    aim = gap(rows) / 2 * (gap(moved(newton, jnp.minimum(longest(newton), 1))) / gap(rows)) ** 3
+    aim = paces * gap(rows) / (2 * shares @ paces) * (gap(moved(newton, *lengths(newton, 1))) / gap(rows)) ** 3
     step, changes = direction(aim - newton.excess * newton.room_above, aim - newton.shortfall * newton.room_below)
-    length = _TO_THE_EDGE * longest(changes)
-    new = (phi + length * step, moved(changes, length), newton_step)
+    primal, dual_length = lengths(changes, _TO_THE_EDGE)
+    new = (phi + primal * step, moved(changes, primal, dual_length), newton_step)
     is_sound = jnp.isfinite(gap(new[1]) + new[0].sum())  # past the limit of rounding, stay
     phi, rows, step = jax.tree.map(partial(jnp.where, is_sound), new, (phi, rows, jnp.ones_like(phi)))
-    return phi, rows, step, gap(rows)
+    imbalance = design @ (shares * (loss.over - rows.room_above)) + ridge @ phi
+    return phi, rows, step, gap(rows), jnp.abs(imbalance).max()
+
+
+def _centred(residual: Array, product: Array, span: float) -> Rows:
+    """The rows with these residuals whose two pairs both have this product times the span of the slopes."""
+    lesser = product + product**2 / (jnp.hypot(product, residual / 2) + jnp.abs(residual) / 2)
+    excess, shortfall = lesser + jnp.maximum(residual, 0), lesser + jnp.maximum(-residual, 0)
+    return Rows(excess, span * product / excess, shortfall, span * product / shortfall)
+
+
+def _paces(objective: Objective) -> Array:
+    """A heavy row aims at a smaller product, so that it doesn't hold most of the gap."""
+    shares = _shares(objective)
+    return jnp.minimum(typical_size(shares[:, None], None) / shares, 1)
 
 
 def _pinball(objective: Objective) -> Pinball:

@@ -5,7 +5,7 @@ do those below. That can only lower the cost, so if none of them does change sid
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,14 +22,15 @@ _STANDARD_ERRORS = 3.5  # of the first fit, that the band reaches on each side
 _ROUGH_TOL = 1e-3  # for a fit that only places the next band
 _BAND_VALUES = 2**21  # with more, the band is thinned, and a narrower one follows
 _LARGEST_BAND_VALUES = 2**27  # 1 GB, that ties may widen it to
+_NARROW_ROWS = 3_500  # in the band after Newton steps, at least
+_BLOCK_VALUES = 2 * CACHE_VALUES
 _TIE = 1e-9  # of y's size: a smaller residual is on the fit
 _MOST_ROUNDS = 30
 
 
 def sample_size(rows: int, parameters: int) -> int:
-    """Where the sample's fit and the band's cost the least together. Few rows are taken whole."""
-    balanced = (rows**2 * parameters) ** (1 / 3) / 2
-    size = max(2 ** int(math.log2(max(min(balanced, _BAND_VALUES / parameters), 1_024))), 32 * parameters)
+    """Enough to start Newton steps from. Few rows are taken whole."""
+    size = max(1_024, 90 * parameters)
     return rows if rows <= 4 * size else size
 
 
@@ -59,11 +60,14 @@ def by_bands(passes: Passes, frame: Frame, sample: Subset, options: Options) -> 
     parameters, total = len(point), passes.whole.rows
     variance = loss.over * loss.under / (loss.over + loss.under) ** 2 * parameters
     share = 2 * _STANDARD_ERRORS * math.sqrt(variance / len(sample.weights))
+    wide_share, narrow_share = share, max(_NARROW_ROWS, 3 * math.sqrt(total * parameters)) / total
+    if narrow_share < share and (polished := _polished(passes, frame, loss, sample, point, share)) is not None:
+        point, share = polished, narrow_share
     most, band = max(_BAND_VALUES // parameters, int(8 * math.sqrt(total * parameters))), None
     for _ in range(_MOST_ROUNDS):
         nearer = _band(passes, frame, loss, point, _width(frame, sample, point, share), most)
         if band is not None and nearer.cost > band.cost * (1 + 64 * EPS):  # the last band was too narrow to trust
-            share *= 2
+            share = max(2 * share, wide_share / 2)
             nearer = _band(passes, frame, loss, band.centre, _width(frame, sample, band.centre, share), most)
         band = nearer
         path.append((steps, band.centre, band.cost))
@@ -81,6 +85,36 @@ def by_bands(passes: Passes, frame: Frame, sample: Subset, options: Options) -> 
                 most = min(4 * most, max(_LARGEST_BAND_VALUES // parameters, most))
             share = min(share, narrower)
     return frame.result(path, STALLED, np.inf)
+
+
+def _polished(
+    passes: Passes, frame: Frame, loss: Pinball, sample: Subset, point: np.ndarray, share: float
+) -> np.ndarray | None:
+    """Newton steps, with the curvature from the rows near the fit. None if they don't help, as among ties."""
+    basis, costs = frame.basis, []
+
+    def of_block(X: np.ndarray, y: np.ndarray, weights: np.ndarray | None, point: np.ndarray, reach: float) -> Any:
+        X, y, shares = _block(passes, frame, X, y, weights)
+        residuals = _residuals(X, y, point)
+        slopes, near = shares * np.where(residuals > 0, loss.over, -loss.under), np.flatnonzero(abs(residuals) < reach)
+        rows = np.hstack([np.ones((len(near), 1)), X[near]]) * shares[near, None] ** 0.5
+        return (np.concatenate([[slopes.dot(residuals), slopes.sum()], slopes.dot(X), rows.T.dot(rows).ravel()]),)
+
+    for near_share in (share / 2, share / 4):
+        distances = abs(_residuals(sample.values[:, :-1], sample.values[:, -1:], point))
+        reach, size = float(np.quantile(distances, min(near_share + len(point) / len(distances), 1))), len(point)
+        if reach <= _TIE * frame.y_scale:
+            return None
+        sums = _summed(passes, of_block, point, reach)
+        costs.append(sums[0] + frame.ridge_cost(point))
+        hessian = sums[1 + size :].reshape(size, size) * (loss.over + loss.under) / (2 * reach) + np.diag(frame.l2)
+        gradient = sums[1 : 1 + size] + frame.l2 * point
+        point = point - basis @ np.linalg.lstsq(basis.T @ hessian @ basis, basis.T @ gradient)[0]
+    return point if costs[1] < costs[0] else None
+
+
+def _summed(passes: Passes, kernel: Any, *arguments: Any) -> np.ndarray:
+    return passes.total(lambda rows: Found(fold(rows, kernel, *arguments, block_values=_BLOCK_VALUES)[0]), True).sums
 
 
 def _width(frame: Frame, sample: Subset, point: np.ndarray, share: float) -> float:
@@ -101,7 +135,7 @@ def _band(passes: Passes, frame: Frame, loss: Pinball, centre: np.ndarray, width
         return np.append(sums, _cost(loss, residuals, shares)), [np.hstack([X[kept], y[kept], shares[kept, None]])]
 
     def look(rows: Rows) -> Found:
-        sums, parts = fold(rows, of_block, block_values=2 * CACHE_VALUES)
+        sums, parts = fold(rows, of_block, block_values=_BLOCK_VALUES)
         inside = np.concatenate(parts)
         return Found(sums, Subset(inside[:, :-1], inside[:, -1]).within(2 * most), most)
 
@@ -124,7 +158,7 @@ def _check(passes: Passes, frame: Frame, loss: Pinball, band: _Band, point: np.n
         crossed = abs(before[moved]) > band.width * _leverages(frame, X[moved])
         return (np.array([_cost(loss, after, shares), crossed.sum()]),)
 
-    cost, crossed = passes.total(lambda rows: Found(fold(rows, of_block, block_values=2 * CACHE_VALUES)[0]), True).sums
+    cost, crossed = _summed(passes, of_block)
     return cost + frame.ridge_cost(point), bool(crossed)
 
 

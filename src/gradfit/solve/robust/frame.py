@@ -48,6 +48,14 @@ class Frame(NamedTuple):
     def y_scale(self) -> float:
         return float(self.preconditioner.y_scale[0])
 
+    @property
+    def basis(self) -> np.ndarray:
+        """From whitened coordinates to a point. Whatever can't move is left out."""
+        whitener = np.asarray(self.preconditioner.whitener)
+        basis = np.pad(whitener, ((1, 0), (1, 0)))
+        basis[0, 0] = self.intercept
+        return basis[:, basis.any(axis=0)]
+
     def centred(self, X: Array, y: Array) -> tuple[Array, Array]:
         return shifted(X, self.preconditioner.mean), shifted(y, self.y_centre)
 

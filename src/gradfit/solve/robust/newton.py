@@ -16,7 +16,7 @@ from gradfit.core.jax_settings import own_settings
 from gradfit.core.losses import Loss, as_loss
 from gradfit.core.result import CONVERGED, DIVERGED, MAX_STEPS, STALLED, Result
 from gradfit.core.typical import typical_size
-from gradfit.data.blocks import CACHE_VALUES, fold
+from gradfit.data.blocks import CACHE_VALUES, fold, shifted
 from gradfit.data.passes import Found, Passes, Subset
 from gradfit.data.rows import Rows
 from gradfit.options import Options
@@ -100,11 +100,10 @@ def by_newton(
 
 
 def _basis(frame: Frame, loss: Loss) -> np.ndarray:
-    """From whitened coordinates to a point and σ. Whatever can't move is left out."""
-    whitener = np.asarray(frame.preconditioner.whitener)
-    basis = np.zeros((len(whitener) + 2, whitener.shape[1] + 2))
-    basis[0, 0], basis[1:-1, 1:-1], basis[-1, -1] = frame.intercept, whitener, loss.estimates_scale
-    return basis[:, basis.any(axis=0)]
+    """With σ as one more entry of the point, which moves only if the loss estimates it."""
+    basis = np.pad(frame.basis, ((0, 1), (0, int(loss.estimates_scale))))
+    basis[-1, -1] = loss.estimates_scale
+    return basis
 
 
 def _step(here: Local, frame: Frame, basis: np.ndarray, damping: float, loss: Loss) -> np.ndarray:
@@ -128,7 +127,8 @@ def _local(passes: Passes, frame: Frame, loss: Loss, basis: np.ndarray, point: n
 
     def look(rows: Rows) -> Found:
         arguments = (*origin, point, passes.whole.weight)
-        return Found(fold(rows, _Sums(loss), *arguments, least_rows=256, block_values=2 * CACHE_VALUES)[0])
+        size = _BLOCK_ROWS * (1 if rows.width > 16 else 2 if rows.width > 8 else 4) * rows.width
+        return Found(fold(rows, _Sums(loss), *arguments, block_values=min(size, 16 * CACHE_VALUES))[0])
 
     sums, size = passes.total(look).sums, len(point)
     (cost, slope, curvature), gradient, hessian = sums[:3], sums[3 : 3 + size], sums[3 + size :].reshape(size, size)
@@ -153,26 +153,31 @@ class _Sums:
     def __call__(
         self, X: Array, y: Array, weights: Array | None, mean: Array, y_centre: Array, point: Array, total: float
     ) -> tuple[Array]:
-        xp, n = namespace(X), X.shape[1]
+        xp, X = namespace(X), shifted(X, mean)
         shares = (xp.ones(len(y)) if weights is None else weights[:, 0].astype(np.float64)) / total
-        columns = xp.concatenate([xp.ones((1, len(y))), X.T, y.T], dtype=np.float64)
-        columns -= xp.concatenate([xp.zeros(1), mean, y_centre])[:, None]
-        residuals = xp.where(shares > 0, xp.append(point[: n + 1], -1).dot(columns), 0)
+        residuals = xp.where(shares > 0, X.dot(point[1:-1]) + point[0] - shifted(y, y_centre)[:, 0], 0)
         cost, slope, curvature, usual, scale_slope = shares * _derivatives(self.loss, residuals, point[-1])
-        last = xp.where(curvature != 0, -residuals / point[-1], 0) * self.loss.estimates_scale
-        if xp is np:
-            columns[-1] = last
-        else:
-            columns = columns.at[-1].set(last)
-        gradient = xp.append(columns[:-1].dot(slope), scale_slope.sum())
-        hessian = (columns * curvature).dot(columns.T)
+        ends = xp.array([xp.ones(len(y)), xp.where(curvature != 0, -residuals / point[-1], 0)])  # the outer columns
+        gradient = xp.concatenate([slope.sum()[None], slope.dot(X), scale_slope.sum()[None]])
+        corners, edges = (ends * curvature).dot(ends.T), (ends * curvature).dot(X)
+        if self.loss.is_convex:  # in place, and as a product with its own transpose, which is twice as fast
+            X *= xp.sqrt(xp.abs(curvature))[:, None]
+        middle = X.T.dot(X if self.loss.is_convex else X * curvature[:, None])
+        hessian = xp.block(
+            [
+                [corners[:1, :1], edges[:1], corners[:1, 1:]],
+                [edges[:1].T, middle, edges[1:].T],
+                [corners[1:, :1], edges[1:], corners[1:, 1:]],
+            ]
+        )
         return (xp.concatenate([xp.array([cost.sum(), abs(slope).sum(), usual.sum()]), gradient, hessian.ravel()]),)
 
 
 def _derivatives(loss: Loss, residuals: Array, scale: Array) -> Array:
     if not isinstance(residuals, np.ndarray):
         return _by_autodiff(loss, residuals, scale)
-    padded = np.resize(residuals, max(_BLOCK_ROWS, 1 << (len(residuals) - 1).bit_length()))
+    size = max(_BLOCK_ROWS, 1 << (len(residuals) - 1).bit_length())
+    padded = residuals if size == len(residuals) else np.resize(residuals, size)
     with own_settings():  # this may be one of the pass's own threads
         return np.asarray(_by_autodiff(loss, padded, scale))[:, : len(residuals)]
 
