@@ -135,8 +135,8 @@ def test_a_derivative_that_is_nan_is_named():
         ((X, y), {"method": "qr", "tol": 1e-20}, "leave out method, since"),
         ((X, y), {"tol": 1e-20}, "; raise tol$"),
         (problem(condition=1e6), {"l2": 1e-15, "tol": 1e-20}, "collinear columns, or raise l2$"),
-        ((t, 1e18 * np.sin(t)), {"loss": "huber"}, "rescale y"),
-        ((t, 1e8 + 3 * np.sin(t)), {"loss": "huber"}, "offset from y"),
+        ((t, 1e18 * np.sin(t)), {"loss": gradfit.huber(1)}, "within the threshold; raise it"),
+        ((X, y), {"loss": "absolute", "method": "gd"}, "leave out method$"),
     ],
 )
 def test_advice_applies_to_the_call(data, options, advice):

@@ -60,7 +60,8 @@ def test_weighted_device_arrays_work_as_chunks_and_in_a_later_summary(monkeypatc
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"method": "momentum", "dtype": "float32", "history": True}, {"method": "sgd"}, {"loss": "huber"}]
+    "options",
+    [{}, {"method": "momentum", "dtype": "float32", "history": True}, {"method": "sgd"}, {"loss": gradfit.huber(1)}],
 )
 def test_fit_works_under_strict_settings(strict, options):
     model = gradfit.fit(X, y, weights=WEIGHTS, **options)

@@ -89,7 +89,7 @@ def test_a_method_that_needs_more_passes_says_so_of_an_iterator():
 def test_loading_for_such_a_method_has_a_limit(monkeypatch):
     monkeypatch.setattr(streams, "MAX_LOADED_BYTES", 10_000)
     with pytest.raises(ValueError, match="pass the limit"):
-        gradfit.fit(chunks(500), loss="huber")
+        gradfit.fit(chunks(500), loss="huber", method="lbfgs")
 
 
 def test_an_ill_conditioned_stream_is_refined_if_it_can_be_and_warns_if_not():

@@ -237,3 +237,10 @@ def test_the_command_takes_each_loss(tmp_path):
 def test_a_bad_loss_is_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("loss", ["huber", gradfit.huber(1)], ids=str)
+def test_huber_converges_on_a_large_offset_and_on_epoch_milliseconds(loss):
+    t = np.arange(100.0)
+    for offset, rest in ((1e8, 3 * np.sin(t)), (1.7e12, 6e4 * t + (3 * np.sin(t)).round())):
+        assert distance(gradfit.fit(t, offset + rest, loss=loss).coef, gradfit.fit(t, rest, loss=loss).coef) < 1e-5

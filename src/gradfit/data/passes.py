@@ -113,7 +113,7 @@ class Passes:
             subset = Subset(np.hstack([X, y], dtype=np.float64), weights / self.whole.weight, len(places) == rows.used)
             return Found(np.zeros(0), subset, size)
 
-        subset = self.total(look, on_host=True).subset
+        subset = self.total(look).subset
         assert subset is not None
         return subset
 

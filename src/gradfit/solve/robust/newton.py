@@ -4,7 +4,6 @@ If the loss estimates a scale σ, that is one more parameter, whose column is mi
 """
 
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -179,10 +178,9 @@ def _derivatives(loss: Loss, residuals: Array, scale: Array) -> Array:
     size = max(_BLOCK_ROWS, 1 << (len(residuals) - 1).bit_length())
     padded = residuals if size == len(residuals) else np.resize(residuals, size)
     with own_settings():  # this may be one of the pass's own threads
-        return np.asarray(_by_autodiff(loss, padded, scale))[:, : len(residuals)]
+        return np.asarray(_compiled_autodiff(loss, padded, scale))[:, : len(residuals)]
 
 
-@partial(compiled, static=1)
 def _by_autodiff(loss: Loss, residuals: Array, scale: Array) -> Array:
     """For each residual: its cost, slope and curvature, its slope over itself, and its cost's slope in σ."""
 
@@ -195,3 +193,6 @@ def _by_autodiff(loss: Loss, residuals: Array, scale: Array) -> Array:
         scale_slope = (1 - slope**2) / 2
     usual = jnp.where(residuals == 0, jnp.nan_to_num(curvature, posinf=0), slope / residuals)
     return jnp.array([cost, slope, curvature, jnp.abs(usual), scale_slope])
+
+
+_compiled_autodiff = compiled(_by_autodiff, static=1)
