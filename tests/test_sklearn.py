@@ -33,7 +33,18 @@ def test_it_has_every_option_of_fit_that_suits_an_estimator():
     with pytest.raises(TypeError, match="the options are") as error:
         gradfit.fit(X, y, unknown=1)
     options = set(re.findall(r"\w+", str(error.value).partition("the options are")[2]))
-    of_the_data = {"weights", "validation", "target", "features", "missing"}
+    of_the_data = {
+        "weights",
+        "validation",
+        "target",
+        "features",
+        "missing",
+        "categorical",
+        "exclude",
+        "na",
+        "encoding",
+        "sheet",
+    }
     assert set(Regressor().get_params()) == options - of_the_data - {"resume", "distributed"}
 
     chosen = {"method": "momentum", "momentum": 0.3, "stop": "cost_change", "theta0": "random", "dtype": "float32"}

@@ -19,6 +19,7 @@ from gradfit.core.methods import METHODS, DescentName
 from gradfit.core.preconditioner import PreconditionName
 from gradfit.core.sampling import SamplingName
 from gradfit.core.task import StopName
+from gradfit.data.tables.reading import READING_OPTIONS
 from gradfit.model.summary import RobustKind
 from gradfit.options import DEFAULTS, DIRECT, Missing, Precision
 from gradfit.sklearn import Regressor
@@ -123,8 +124,14 @@ def keywords(function):
     ("function", "lacks"),
     [
         (gradfit.fit, set()),
-        (gradfit.descend, {"resume", "progress", "target", "features", "missing", "device", "dtype", "distributed"}),
-        (Regressor, {"weights", "validation", "resume", "target", "features", "missing", "distributed"}),
+        (
+            gradfit.descend,
+            {*READING_OPTIONS, "resume", "progress", "target", "features", "missing", "device", "dtype", "distributed"},
+        ),
+        (
+            Regressor,
+            {*READING_OPTIONS, "weights", "validation", "resume", "target", "features", "missing", "distributed"},
+        ),
     ],
     ids=["fit", "descend", "Regressor"],
 )

@@ -71,6 +71,11 @@ def fit(
     target: Columns | None = None,
     features: Columns | None = None,
     missing: Missing | None = None,
+    categorical: Columns | None = None,
+    exclude: Columns | None = None,
+    na: Columns | None = None,
+    encoding: str | None = None,
+    sheet: str | int | None = None,
     device: Device | None = None,
     dtype: Precision = "float64",
     distributed: bool = False,
@@ -109,6 +114,9 @@ def fit(
         progress: whether to show a bar on stderr. Left out, a slow fit shows one on a terminal.
         target, features: the columns of a table to predict, and to predict from.
         missing: whether to "drop" incomplete rows or "raise". Tables drop them, and arrays raise.
+        categorical, exclude: the columns of a table to take as levels, and to leave out.
+        na: the words that mark a missing cell, in place of the usual ones.
+        encoding, sheet: of a text file that isn't UTF-8, and of a workbook.
         device: where to work. Left out, where the data lies.
         dtype: of the descent and of theta.
         distributed: whether to fit the rows of every process together.

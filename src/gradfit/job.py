@@ -18,8 +18,10 @@ from gradfit.core.result import Result
 from gradfit.data.compressed import Compressed
 from gradfit.data.devices import cpu_device, find_device, on_device
 from gradfit.data.rows import Rows, refuse_tracers
+from gradfit.data.schema import Omissions
 from gradfit.data.sources import Data, Source, compressed_parts, merged
 from gradfit.data.streams import Stream
+from gradfit.data.tables.reading import Reading
 from gradfit.errors import EmptyTableError
 from gradfit.model import Model
 from gradfit.model.evidence import Evidence
@@ -103,7 +105,7 @@ class Job:
             rows=data.used if isinstance(data, Rows) else data.rows,
             has_intercept=bool(options.intercept),
             history=history,
-            omissions=data.omissions,
+            omissions=data.omissions + Omissions(columns=data.schema.single_levels if data.schema else {}),
             schema=data.schema,
             evidence=evidence,
             learning_rate=None if result.learning_rate is None else float(result.learning_rate),
@@ -209,6 +211,7 @@ def open_data(X: Any, y: Any, options: Options, revisited: bool, may_stream: boo
         missing=options.missing,
         device=find_device(options.device),
         intercept=bool(options.intercept),
+        reading=Reading.of(vars(options)),
     )
     return source.open(revisited, may_stream and options.may_run_as_rows_arrive, may_stream and options.may_take_passes)
 
@@ -223,6 +226,7 @@ def _open_validation(options: Options) -> Validation:
         source = replace(source, **dict(zip(("X", "y", "weights"), given, strict=False)))
     if source.is_table:
         source = replace(source, features=options.features, target=options.target if source.y is None else None)
+        source = replace(source, reading=Reading.of(vars(options)))
         if source.weights is None and np.isscalar(options.weights):
             source = replace(source, weights=options.weights)
     try:

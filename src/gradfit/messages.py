@@ -88,6 +88,8 @@ def shortfall(model: Model, job: Job) -> str:
             "not converged, and more steps would not help: the cost has no upward curve here. If the loss is flat far "
             "out, give a theta0 nearer the data or widen it; if it has a corner, use 'absolute' or quantile(q)"
         )
+    if math.isinf(model.error) and options.loss == "huber":
+        return "not converged: so many rows are fitted exactly that the scale fell to 0; fix it with huber(threshold)"
     if math.isinf(model.error) and isinstance(options.loss, Huber):
         return "not converged: too few residuals lie within the threshold; raise it, or use loss='huber' or 'absolute'"
     return f"not converged, and more steps would not help: {found}; {', or '.join(_remedies_for_rounding(model, job))}"

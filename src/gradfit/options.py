@@ -87,6 +87,11 @@ class Options:
     target: Columns | None = None
     features: Columns | None = None
     missing: Missing | None = None
+    categorical: Columns | None = None
+    exclude: Columns | None = None
+    na: Columns | None = None
+    encoding: str | None = None
+    sheet: str | int | None = None
     device: Device | None = None
     dtype: Precision = "float64"
     distributed: bool = False
@@ -270,8 +275,10 @@ class Options:
 
     def recipe(self, rows: int, parameters: int, has_factor: bool = True) -> Recipe:
         method, loss = self._method(rows, has_factor), as_loss(self.loss)
-        needs_good_start = has_factor and (
-            not loss.is_quadratic if self.is_automatic else loss.estimates_scale and self.chooses_rate
+        needs_good_start = (
+            has_factor
+            and not (self.has_kinks and loss.is_convex)
+            and (not loss.is_quadratic if self.is_automatic else loss.estimates_scale and self.chooses_rate)
         )
         return Recipe(
             method=method,

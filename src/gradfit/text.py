@@ -1,12 +1,19 @@
 """Numbers, words and tables for a terminal."""
 
 import math
+import re
 from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
     """Users' text with its control characters spelled out, so that it can't steer a terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def for_a_spreadsheet(text: str) -> str:
+    """With an apostrophe before whatever would run as a formula."""
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[-+]?\d+(\.\d+)?", text)
+    return printable(f"'{text}" if is_formula else text)
 
 
 def number(value: float, digits: int) -> str:

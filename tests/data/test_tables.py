@@ -14,6 +14,7 @@ import pytest
 
 from gradfit.data.schema import Batch, Column
 from gradfit.data.tables import Table, is_table, read_features
+from gradfit.data.tables.reading import Reading
 from gradfit.limits import MAX_LEVELS
 
 pd = pytest.importorskip("pandas")
@@ -65,7 +66,7 @@ TYPED = {
     "time": [datetime(1970, 1, 1, 12), datetime(1970, 1, 2), datetime(1970, 1, 3), None],
     "wait": [timedelta(1), timedelta(0.5), timedelta(2), None],
     "code": ["2", "1", "2", None],
-    "text": ["NA", "EU", "EU", None],
+    "text": ["NZ", "EU", "EU", None],
     "y": [1.0, 2.0, 3.0, 4.0],
 }
 
@@ -88,7 +89,7 @@ def test_typed_columns_read_alike_from_every_source(kind, tmp_path):
         if kind != "pandas":
             source = source.convert_dtypes(dtype_backend="pyarrow" if kind == "arrow" else "numpy_nullable")
     got = read(source, target="y")
-    assert got.schema.terms == ["flag", "count", "money", "day", "time", "wait", "code=2", "text=NA"]
+    assert got.schema.terms == ["flag", "count", "money", "day", "time", "wait", "code=2", "text=NZ"]
     assert got.X.tolist() == [[1, 1, 1.5, 1, 0.5, 1, 1, 1], [0, 2, 2.5, 2, 1, 0.5, 0, 0], [1, 3, 0.5, 31, 2, 2, 1, 0]]
     assert got.omissions.cells == dict.fromkeys(list(TYPED)[:-1], 1)
     np.testing.assert_array_equal(next(read_features(source, got.schema)), [*got.X, [np.nan] * 8])
@@ -156,8 +157,9 @@ def test_the_fitted_table_can_be_predicted_though_a_dropped_row_has_its_own_leve
     np.testing.assert_array_equal(next(read_features(frame, got.schema)), [[np.nan] * 2, *got.X])
 
 
-def test_text_that_is_mostly_na_is_kept():
-    assert read(pd.DataFrame({"c": ["NA"] * 4 + ["EU", "US"], "y": range(6)})).schema.terms == ["c=NA", "c=US"]
+def test_text_that_is_mostly_na_is_kept_where_that_is_a_level():
+    frame = pd.DataFrame({"c": ["NA"] * 4 + ["EU", "US"], "y": range(6)})
+    assert read(frame, reading=Reading(na=())).schema.terms == ["c=NA", "c=US"]
 
 
 def test_a_masked_y_is_missing():

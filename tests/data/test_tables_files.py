@@ -11,9 +11,9 @@ from gradfit.data.tables import Table, read_features, text
 
 pytest.importorskip("polars")
 
-ROWS = [[f"{i * 1.25 - 3}", ["NA", "EU", "US"][i % 3], f"{i * i % 17}", f"{1000.5 + i * i}"] for i in range(40)]
+ROWS = [[f"{i * 1.25 - 3}", ["NZ", "EU", "US"][i % 3], f"{i * i % 17}", f"{1000.5 + i * i}"] for i in range(40)]
 HEADER = ["size", "region", "age", "price"]
-X = np.array([[float(a), b == "NA", b == "US", float(c)] for a, b, c, _ in ROWS])
+X = np.array([[float(a), b == "NZ", b == "US", float(c)] for a, b, c, _ in ROWS])
 Y = np.array([[float(row[3])] for row in ROWS])
 
 
@@ -66,6 +66,11 @@ SAME = {
     "padded title": "Prices,,,\n,,,\nRows,40,,\n" + CLEAN,
     "comment": "# exported today\n" + CLEAN,
     "decimal commas": table(";").replace(".", ","),
+    "a unit": table(rows=[[a, b, c + " kg", d] for a, b, c, d in ROWS]),
+    "a unit with a digit": table(rows=[[a, b, c + " m2", d] for a, b, c, d in ROWS]),
+    "a currency": table(rows=[[a, b, "EUR " + c, d] for a, b, c, d in ROWS]),
+    "thousands": table(rows=[[a, b, c, f'"{float(d):,}"'] for a, b, c, d in ROWS]),
+    "German thousands": table(";", rows=[[a.replace(".", ","), b, c, f"{d[0]}.{d[1:4]},5"] for a, b, c, d in ROWS]),
     "typographic minus": CLEAN.replace("-", "−"),
 }
 
@@ -73,8 +78,13 @@ SAME = {
 @pytest.mark.parametrize("form", SAME)
 def test_a_file_in_another_form_reads_as_the_clean_one(write, form):
     got = read(write(SAME[form]), target="price")
-    assert got.schema.terms == ["size", "region=NA", "region=US", "age"]
-    assert (got.X.tolist(), got.y.tolist(), got.omissions.notes()) == (X.tolist(), Y.tolist(), [])
+    assert got.schema.terms == ["size", "region=NZ", "region=US", "age"]
+    assert (got.X.tolist(), got.y.tolist(), got.omissions.rows, got.omissions.columns) == (
+        X.tolist(),
+        Y.tolist(),
+        0,
+        {},
+    )
 
 
 @pytest.mark.parametrize("name", ["T.CSV", "a [1] *?.csv", "表 (копия).txt", "t.csv.gz", "T.CSV.GZ"])
@@ -88,7 +98,7 @@ def test_a_path_is_only_a_path(write, name):
 def test_a_file_without_a_header_keeps_its_first_row(write, title, separator):
     content = table(separator, header=None)
     got = read(write(title + (content.replace(".", ",") if separator == ";" else content)))
-    assert (got.schema.terms, got.schema.targets) == (["x1", "x2=NA", "x2=US", "x3"], ("y",))
+    assert (got.schema.terms, got.schema.targets) == (["x1", "x2=NZ", "x2=US", "x3"], ("y",))
     assert got.X.tolist() == X.tolist()
 
 
@@ -130,13 +140,11 @@ FAULTS = {
     "line 37, column 'size': inf is not a finite": changed(35, 0, "inf"),
     "line 38, column 'age': 'x'": changed(35, 2, "x").replace(",EU,", ',"E\nU",', 1),
     "line 2, column 'size': 'm2'": table(rows=[["m2", "", "years", "EUR"], *ROWS]),
-    "line 2, column 'age': '0 kg' is not a plain": table(rows=[[a, b, c + " kg", d] for a, b, c, d in ROWS]),
-    "line 2, column 'size': '1,000.5' .* thousands": table(rows=[[f'"1,{d[1:]}"', b, c, d] for _, b, c, d in ROWS]),
-    "line 2, column 'age': '0 m2' is not a plain": table(rows=[[a, b, c + " m2", d] for a, b, c, d in ROWS]),
-    "line 2, column 'age': 'EUR 0' is not a plain": table(rows=[[a, b, "EUR " + c, d] for a, b, c, d in ROWS]),
+    "line 37, column 'age': '1 lb' is not written like": table(
+        rows=[[a, b, c + " kg", d] for a, b, c, d in ROWS[:35]] + [["1", "EU", "1 lb", "2"]]
+    ),
+    "line 2, column 'b': '1,234' may have a thousands separator or a decimal mark": "b\tprice\n1,234\t5\n2,345\t6\n",
     "column 'price' is text": table(header=["size", "price", "age", "region"]),
-    "line 2, column 'size': '1.234' .* thousands": table(";").replace(".", ",").replace("-3,0", "1.234"),
-    "line 2, column 'b': '2.931,28' .* thousands": "a;b;price\n" + "50,7;2.931,28;1.760,81\n6,1;1.002,50;3.100,00\n",
     "line 42: 'Source: a survey' doesn't have the table's 4 cells": CLEAN + "Source: a survey\n",
     "'Total', is a row of totals": CLEAN + ",Total,300,50000\n",
     "line 42 holds the sums of the rows above": CLEAN + f"{X[:, 0].sum()},EU,{X[:, 3].sum()},{Y.sum():.0f}\n",
@@ -253,3 +261,8 @@ def test_a_last_row_that_happens_to_equal_the_sums_is_data(write, column):
 def test_a_row_of_sums_with_an_empty_cell_is_left_out(write):
     path = write(CLEAN + f"{X[:, 0].sum()},,{X[:, 3].sum()},{Y.sum()}\n")
     assert sum(len(batch.y) for batch in Table(path, target="price")) == len(Y)
+
+
+def test_a_tab_among_spaces_is_a_space_to_both_readers(write):
+    with pytest.raises(ValueError, match=r"line 37: .* 4 cells but 3"):
+        read(write(changed(35, 2, "\t").replace(",", " ")), target="price")

@@ -244,3 +244,38 @@ def test_huber_converges_on_a_large_offset_and_on_epoch_milliseconds(loss):
     t = np.arange(100.0)
     for offset, rest in ((1e8, 3 * np.sin(t)), (1.7e12, 6e4 * t + (3 * np.sin(t)).round())):
         assert distance(gradfit.fit(t, offset + rest, loss=loss).coef, gradfit.fit(t, rest, loss=loss).coef) < 1e-5
+
+
+@pytest.mark.parametrize("seed", [3, 6, 8, 11])
+def test_very_uneven_weights_reach_the_least_cost(seed):
+    A, target = problem(rows=60, features=4, noise=1, seed=seed)
+    weights = np.exp(4 * np.random.default_rng(seed).standard_normal(60))
+    model = gradfit.fit(A, target, weights=weights, loss="absolute")
+    assert model.cost == pytest.approx(2 * programme(A, target, 0.5, weights)[0], rel=1e-9)
+
+
+@pytest.mark.parametrize("wild", ["x", "weight"])
+def test_one_wild_row_among_many(wild):
+    (A, target), weights = problem(rows=6_000, features=4, noise=1), np.ones(6_000)
+    (A[0] if wild == "x" else weights)[0] = 1e6
+    model = gradfit.fit(A, target, weights=weights, loss=gradfit.quantile(0.9))
+    assert model.cost == pytest.approx(programme(A, target, 0.9, weights)[0], rel=1e-9)
+
+
+@pytest.mark.filterwarnings("ignore::gradfit.RankWarning")
+def test_a_huber_lasso_is_not_trapped_where_its_scale_vanishes():
+    rng = np.random.default_rng(2)
+    A = rng.standard_normal((30, 60))
+    target = A[:, :4].sum(axis=1) + rng.standard_normal(30)
+    assert np.count_nonzero(gradfit.fit(A, target, loss="huber", l1=0.3).coef) < 15
+    interpolating = np.append(0, np.linalg.lstsq(A, target)[0])
+    with pytest.warns(gradfit.ConvergenceWarning, match="scale fell to 0"):
+        gradfit.fit(A, target, loss="huber", l1=0.3, theta0=interpolating)
+    assert gradfit.fit(A, np.full(30, 3.0), loss="huber", l1=0.3).theta.tolist() == [3] + [0] * 60
+
+
+def test_a_robust_path_is_scored_by_its_own_loss_and_in_its_own_units():
+    spoilt = 1e6 * (y + 1e3 * (np.arange(240) < 12))
+    found = gradfit.path(X, spoilt, "l2", folds=2, loss="huber")
+    assert found.measure == "mean loss"
+    assert distance(found.best.coef, gradfit.fit(X, spoilt, loss="huber").coef) < 0.3

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Collection
 from typing import Any
 
-TABLE_OPTIONS = ("target", "features", "weights", "missing")
+TABLE_OPTIONS = ("target", "features", "weights", "missing", "categorical", "exclude", "na", "encoding", "sheet")
 
 
 def add_table_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +15,17 @@ def add_table_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--weights", metavar="NAME", help="a column of row weights")
     group.add_argument("--missing", choices=["drop", "raise"], help="what an empty cell does (default: drop)")
+    group.add_argument("--categorical", metavar="NAME", nargs="+", help="columns to take as levels, whatever they hold")
+    group.add_argument("--exclude", metavar="NAME", nargs="+", help="columns to leave out")
+    group.add_argument(
+        "--na", metavar="WORD", nargs="*", help="the words for a missing cell, in place of NA and the like"
+    )
+    add_file_arguments(group)
+
+
+def add_file_arguments(group: Any) -> None:
+    group.add_argument("--encoding", metavar="NAME", help="of text that isn't UTF-8, such as cp1252 or utf-16")
+    group.add_argument("--sheet", metavar="NAME", help="of a workbook that has several")
 
 
 def given(arguments: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:

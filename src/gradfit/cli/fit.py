@@ -23,7 +23,9 @@ _FOLDS = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", metavar="FILE", nargs="*", help="CSV, TSV, Parquet or .npy; several are one table")
+    parser.add_argument(
+        "files", metavar="FILE", nargs="*", help="CSV, TSV, Parquet, a workbook or .npy; several are one table"
+    )
     add_table_arguments(parser)
     add = parser.add_argument_group("the problem").add_argument
     add("--no-intercept", dest="intercept", action="store_false", help="fit through the origin")
@@ -61,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--level", type=float, default=0.95, help="of the confidence intervals (default: 0.95)")
     add("--json", action="store_true", help="print JSON instead of a table")
     add("--plot", metavar="IMAGE", help="save a figure of the fit")
+    add("--table", metavar="CSV", help="save the regression table")
     add("--save", metavar="MODEL", help="save the model for `gradfit predict`")
     add("--progress", action=argparse.BooleanOptionalAction, help="default: on a terminal")
     add = parser.add_argument_group(
@@ -93,6 +96,8 @@ def run(arguments: argparse.Namespace) -> int:
         chosen = {} if path is None else {path.penalty: path.best_value}
         if path is not None:
             summary.notes.append(f"{path.penalty} = {path.best_value:.6g}, chosen on {len(path.scores)} folds.")
+        if arguments.table:
+            summary.to_csv(arguments.table)
         if arguments.save:
             model.save(arguments.save)
         print(json.dumps(summary.to_dict() | chosen, indent=2) if arguments.json else summary)
@@ -117,9 +122,9 @@ def _prepare(arguments: argparse.Namespace, is_first: bool) -> None:
     inputs = [*arguments.files, *filter(None, [arguments.validation])]
     if is_first:
         arguments.plot = arguments.plot and image_path(arguments.plot)
-        check_outputs([arguments.save, arguments.plot], inputs)
+        check_outputs([arguments.table, arguments.save, arguments.plot], inputs)
     else:  # process 0 may share this one's folders
-        protect_inputs([arguments.save, arguments.plot], inputs)
+        protect_inputs([arguments.table, arguments.save, arguments.plot], inputs)
 
 
 def _fit_together(arguments: argparse.Namespace, cluster: Any, options: dict[str, Any]) -> tuple[Any, bool]:

@@ -36,7 +36,6 @@ class Rows(NamedTuple):
 class InteriorMemory(NamedTuple):
     design: Array  # in φ's coordinates, transposed
     ridge: Array  # the penalty's Hessian there
-    paces: Array
     rows: Rows  # each (k, m)
     last_step: Array
     gap: Array  # (k,)
@@ -45,6 +44,11 @@ class InteriorMemory(NamedTuple):
 
 class InteriorPoint(Method):
     takes = ()
+    is_safeguarded = True
+
+    @property
+    def patience(self) -> int:
+        return 100  # after one wild row, the steps are short for a long while before the gap closes
 
     def tune(self, objective: Objective, given: Tuning) -> Tuning:
         return given
@@ -55,12 +59,11 @@ class InteriorPoint(Method):
         design = predictions(basis, problem.X, problem.ones).T
         residual = phi.T @ design - problem.y.T
         size = jnp.clip(typical_size(residual.T, problem.weights), _LEAST_COST, 1)[:, None]
-        rows = _centred(residual, size * _paces(objective), loss.over + loss.under)
+        rows = _centred(residual, size, loss.over + loss.under)
         ridge = basis.T @ problem.penalty.gradient(basis)
         return InteriorMemory(
             design,
             ridge,
-            _paces(objective),
             rows,
             last_step=jnp.ones_like(phi),
             gap=jnp.ones_like(phi[0]),
@@ -70,7 +73,7 @@ class InteriorPoint(Method):
     def step(self, objective: Objective, point: Point, memory: Any, tuning: Tuning) -> tuple[Array, InteriorMemory]:
         # In units of y, the loss shrinks once and the penalty twice.
         ridges = memory.ridge * objective.unit[:, None, None]
-        each = partial(_step, _pinball(objective), memory.design, _shares(objective), memory.paces)
+        each = partial(_step, _pinball(objective), memory.design, _shares(objective))
         arguments = (ridges, objective.problem.y.T, point.phi.T, memory.rows)
         phi, rows, step, gap, imbalance = jax.lax.map(lambda one: each(*one), arguments)
         return phi.T, memory._replace(rows=rows, last_step=step.T, gap=gap, imbalance=imbalance)
@@ -85,7 +88,7 @@ class InteriorPoint(Method):
 
 
 def _step(
-    loss: Pinball, design: Array, shares: Array, paces: Array, ridge: Array, y: Array, phi: Array, rows: Rows
+    loss: Pinball, design: Array, shares: Array, ridge: Array, y: Array, phi: Array, rows: Rows
 ) -> tuple[Array, Rows, Array, Array, Array]:
     """Newton's step to the optimum tells how far the products can fall. A second aims there, and is the one taken."""
     excess, above, shortfall, below = rows
@@ -120,8 +123,12 @@ def _step(
         return shares @ (rows.excess * rows.room_above + rows.shortfall * rows.room_below)
 
     newton_step, newton = direction(0.0, 0.0)
-    aim = paces * gap(rows) / (2 * shares @ paces) * (gap(moved(newton, *lengths(newton, 1))) / gap(rows)) ** 3
-    step, changes = direction(aim - newton.excess * newton.room_above, aim - newton.shortfall * newton.room_below)
+    reach = lengths(newton, 1)
+    aim = gap(rows) / 2 * jnp.minimum(gap(moved(newton, *reach)) / gap(rows), 1) ** 3
+    trust = reach[0] * reach[1]  # Mehrotra's correction is that of a whole step, and would swamp a short one
+    step, changes = direction(
+        aim - trust * newton.excess * newton.room_above, aim - trust * newton.shortfall * newton.room_below
+    )
     primal, dual_length = lengths(changes, _TO_THE_EDGE)
     new = (phi + primal * step, moved(changes, primal, dual_length), newton_step)
     is_sound = jnp.isfinite(gap(new[1]) + new[0].sum())  # past the limit of rounding, stay
@@ -135,12 +142,6 @@ def _centred(residual: Array, product: Array, span: float) -> Rows:
     lesser = product + product**2 / (jnp.hypot(product, residual / 2) + jnp.abs(residual) / 2)
     excess, shortfall = lesser + jnp.maximum(residual, 0), lesser + jnp.maximum(-residual, 0)
     return Rows(excess, span * product / excess, shortfall, span * product / shortfall)
-
-
-def _paces(objective: Objective) -> Array:
-    """A heavy row aims at a smaller product, so that it doesn't hold most of the gap."""
-    shares = _shares(objective)
-    return jnp.minimum(typical_size(shares[:, None], None) / shares, 1)
 
 
 def _pinball(objective: Objective) -> Pinball:

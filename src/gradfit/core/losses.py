@@ -66,7 +66,7 @@ class Loss(NamedTuple):
         """The best σ, in y's units. It solves σ² = mean(min(r², threshold²·σ²)), by Newton's method from above."""
         assert isinstance(self.of, Huber)
         residuals, bound = residuals if self.unit is None else residuals * self.unit, self.of.threshold**2
-        size = jax.lax.stop_gradient(jnp.abs(residuals).max(axis=0) + jnp.finfo(residuals.dtype).tiny ** 0.5)
+        size = jax.lax.stop_gradient(jnp.where(residuals.any(axis=0), jnp.abs(residuals).max(axis=0), 1))
         squares, shares = (residuals / size) ** 2, (1 if weights is None else weights) / total_weight
 
         def improved(variance: Array, squares: Array, shares: Scalar) -> Array:
@@ -82,7 +82,7 @@ class Loss(NamedTuple):
             (first, jnp.full_like(first, jnp.inf), 0),
         )[0]
         # Once more, since this last step has σ's derivative.
-        return size * jnp.sqrt(jnp.maximum(improved(variance, squares, shares), jnp.finfo(size.dtype).tiny ** 0.75))
+        return size * jnp.sqrt(jnp.maximum(improved(variance, squares, shares), epsilon(squares) ** 4))
 
 
 def _squared(residual: Array) -> Array:

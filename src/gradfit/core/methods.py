@@ -39,6 +39,7 @@ class Method:
     takes: ClassVar[tuple[str, ...]] = ("learning_rate", "batch_size", "average")  # the options that apply to it
     needs_quadratic: ClassVar[bool] = False
     is_linear: ClassVar[bool] = False  # in the gradients, so that `stable_rate` is exact
+    is_safeguarded: ClassVar[bool] = False  # so that a rising cost is no sign of divergence
     estimates_error: ClassVar[bool] = False  # until asked for it exactly, on a point that is evaluated afresh
     treats_entries_alike: ClassVar[bool] = True  # so that more columns of zeros change no step
 

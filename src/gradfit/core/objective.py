@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradfit.core import newton
-from gradfit.core.arrays import Array, Scalar, power_of_two_above
+from gradfit.core.arrays import Array, Scalar, epsilon, power_of_two_above
 from gradfit.core.coordinates import Coordinates
 from gradfit.core.cost import Problem, costs, predictions
 from gradfit.core.error import relative_error
@@ -18,6 +18,8 @@ from gradfit.core.matrices import as_dense
 from gradfit.core.penalty import Kinks
 from gradfit.core.preconditioner import Precondition, Preconditioner
 from gradfit.core.typical import typical_value
+
+_SCALES_IN_A_COST = 100  # the cost is about σ, unless σ has vanished or outliers are wild
 
 
 class Point(NamedTuple):
@@ -224,6 +226,14 @@ class Objective:
         problem = self.problem
         residuals = predictions(self.coordinates.theta(phi), problem.X, problem.ones) - problem.y
         return self.loss.scale(residuals, problem.weights, problem.total_weight)
+
+    def has_lost_its_scale(self, point: Point) -> Array | bool:
+        """With σ at 0 the loss has a corner. Newton's step is then tiny wherever θ is, and proves nothing."""
+        scale = self.scale(point.phi)
+        if scale is None:
+            return False
+        is_tiny = scale < epsilon(scale) ** 0.5 * self.given.y_scale
+        return (is_tiny & (point.costs * self.unit * self.unit > _SCALES_IN_A_COST * scale)).any()
 
     def cost(self, costs: Array) -> Array:
         """The sum over the targets, in the user's units."""

@@ -15,6 +15,7 @@ from gradfit.core.result import CONVERGED, COST_CHANGE, DIVERGED, MAX_STEPS, RUN
 from gradfit.core.task import Recipe, Settings, StopName
 
 GAIN = 0.99  # an error that falls below this share of its best is progress, and not rounding
+CRAWL = 1e-11  # of the cost: a run can creep along a corner of a loss by less than this for ever
 BLOWN_UP = 1e3  # times the first cost: enough to show in a plot, and more than a stable run ends with
 HOPELESS = 1e6  # an adaptive method may come back from BLOWN_UP, so mid-run its cost must pass this
 STEADY_RISE = 30  # and must have risen at this many steps in a row, which an oscillation doesn't
@@ -69,7 +70,10 @@ def judge(
     method, tol = recipe.method, settings.tol
 
     def with_error(point: Point, exactly: bool) -> tuple[Point, Array]:
-        return point, method.error(objective, point, memory, tuning, exactly)
+        error = method.error(objective, point, memory, tuning, exactly)
+        if exactly and objective.loss.estimates_scale:
+            error = jnp.where(objective.has_lost_its_scale(point), jnp.inf, error)
+        return point, error
 
     def has_converged(error: Array) -> Array:
         return error < (tol if recipe.stop == "error" else 0)
@@ -86,7 +90,8 @@ def judge(
         estimate = (point, error)
         point, error = jax.lax.cond(is_ending, lambda: with_error(objective.at(point.phi), True), lambda: estimate)
 
-    verdict = _remembering(before, step, point, previous, error, change)
+    least_fall = 0 if objective.loss.is_quadratic else CRAWL
+    verdict = _remembering(before, step, point, previous, error, change, least_fall)
     diverged = _has_diverged(method, objective, tuning, point, verdict, exhausted)
     if not objective.loss.is_quadratic:
         stalled |= (tol > 0) & jnp.isinf(error) & ~point.gradient.any()  # on a plateau of the loss
@@ -119,13 +124,17 @@ def _has_settled(method: Method, tol: Array, step: Array, change: Array, error: 
     return (change <= tol) & (is_slowing | (error < default_tol(tol.dtype)))
 
 
-def _remembering(before: Verdict, step: Array, point: Point, previous: Point, error: Array, change: Array) -> Verdict:
+def _remembering(
+    before: Verdict, step: Array, point: Point, previous: Point, error: Array, change: Array, least_fall: float
+) -> Verdict:
     cost, has_gained = point.costs.sum(), error < GAIN * before.best_error
     return before._replace(
         first_cost=jnp.where(jnp.isinf(before.first_cost), cost, before.first_cost),
         best_cost=jnp.minimum(cost, before.best_cost),
         best_error=jnp.where(has_gained, error, before.best_error),
-        last_gain=jnp.where(has_gained | (cost < before.best_cost), step, before.last_gain),
+        last_gain=jnp.where(
+            has_gained | (cost + least_fall * absolute(cost) < before.best_cost), step, before.last_gain
+        ),
         rises=jnp.where(cost > previous.costs.sum(), before.rises + 1, 0),
         cost_change=change,
     )
@@ -136,7 +145,7 @@ def _has_diverged(
 ) -> Array:
     cost = point.costs.sum()
     overflowed = ~jnp.isfinite(cost + point.phi.sum())
-    if method.chooses_rate and objective.loss.is_quadratic:  # its rate is stable by construction
+    if method.is_safeguarded or (method.chooses_rate and objective.loss.is_quadratic):  # stable by construction
         return overflowed
     if tuning.stable_rate is not None and tuning.learning_rate is not None:
         # The outcome is certain, but run on a little, so that the path shows it.

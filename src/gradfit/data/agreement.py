@@ -10,11 +10,12 @@ import optax
 
 from gradfit.core.losses import Huber, Pinball
 from gradfit.core.seeds import as_integer
-from gradfit.data.tables.selection import as_names
+from gradfit.data.tables.reading import READING_OPTIONS, as_names
 from gradfit.options import DEFAULTS, Options
 from gradfit.programs import compiled
 
 _OWN = (
+    *READING_OPTIONS,
     "weights",
     "target",
     "features",
@@ -54,6 +55,7 @@ def described(given: Mapping[str, Any], more: Mapping[str, Any], has_rows: bool)
     values |= {"bounds": f"{_comparable(lower)} to {_comparable(upper)}", **more}
     described = {name: _comparable(value) for name, value in values.items()}
     if has_rows:
+        described["na"] = repr(given.get("na") and sorted(as_names(given["na"]) or ()))
         columns = {name: given[name] for name in ("target", "features") if given.get(name) is not None}
         weights = given.get("weights")
         if np.isscalar(weights) or (weights is None and columns):  # values belong to this process's rows

@@ -14,7 +14,6 @@ from gradfit.core.seeds import Seed, as_integer
 from gradfit.data.compressed import Compressed
 from gradfit.data.compression import compress_chunk
 from gradfit.data.rows import Rows
-from gradfit.data.schema import Schema
 from gradfit.data.sources import merged
 from gradfit.limits import MAX_FOLDS
 
@@ -149,7 +148,7 @@ def _column_apart(rows: Rows, name: str) -> tuple[Rows, tuple[list[Label], np.nd
         labels: Any = list(found[0].levels) or [""], (values @ np.arange(1, values.shape[1] + 1)).astype(int)
     else:
         labels = _coded(values[:, 0])
-    schema = Schema(tuple(column for column in features if column is not found[0]), rows.schema.targets)
+    schema = replace(rows.schema, features=tuple(column for column in features if column is not found[0]))
     return replace(rows.with_columns(~is_label), schema=schema), labels
 
 

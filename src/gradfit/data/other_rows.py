@@ -5,7 +5,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from gradfit.core.by_hand import residuals
 from gradfit.core.cost import costs
+from gradfit.core.losses import Loss
 from gradfit.core.penalty import Penalty
 from gradfit.data.compressed import Compressed
 from gradfit.data.compression import compress_chunk
@@ -14,6 +16,7 @@ from gradfit.data.rows import Rows
 from gradfit.data.schema import Schema
 from gradfit.data.sources import Data, merged
 from gradfit.data.streams import Stream
+from gradfit.programs import compiled
 
 Part = TypeVar("Part", bound=Rows | Compressed)
 
@@ -41,6 +44,19 @@ def mean_squared_errors(theta: np.ndarray, data: Rows | Compressed) -> np.ndarra
     else:
         found = np.array([mean_squares(one, data) for one in np.hsplit(columns, copies)])
     return np.reshape(found, (*theta.shape[:-2], theta.shape[-1]))
+
+
+def mean_losses(thetas: np.ndarray, data: Rows | Compressed, loss: Loss) -> np.ndarray:
+    """For each θ, over the targets: the mean squared error, or another loss's own mean, which outliers sway less."""
+    if loss.is_quadratic:
+        return mean_squared_errors(thetas, data).mean(axis=1)
+    assert isinstance(data, Rows)
+    rows = data.gathered()
+    each = [
+        compiled(Loss.mean, static=1)(loss, residuals(theta, rows.X, rows.y), rows.weights, rows.weight)
+        for theta in thetas
+    ]
+    return np.mean(each, axis=1)
 
 
 def r_squared(theta: np.ndarray, schema: Schema | None, data: Data) -> np.ndarray:

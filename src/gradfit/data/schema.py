@@ -1,7 +1,9 @@
 """What the columns of a design matrix mean, and what was left out on the way to it."""
 
+import math
+import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -14,13 +16,38 @@ NO_TERMS = "no feature is left to fit: each text column has only one level in th
 _EXACT = float(np.finfo(np.float64).eps)
 
 
+class Notation(NamedTuple):
+    """How a column's numbers are written."""
+
+    before: str = ""  # a unit
+    after: str = ""
+    thousands: str = ""
+
+    @property
+    def in_words(self) -> str:
+        unit = [f"in {(self.before + self.after).strip()!r}"] if self.before or self.after else []
+        return ", ".join([*unit, *([f"with {self.thousands!r} between thousands"] if self.thousands else [])])
+
+
 class Column(NamedTuple):
     """One column of a table. Dates count days; text has an indicator for each level but the first."""
 
     name: str
     kind: Literal["number", "date", "text"] = "number"
-    levels: tuple[str, ...] = ()  # sorted
+    levels: tuple[str, ...] = ()  # in order
     keeps_first: bool = False  # the first level has an indicator too, in place of an intercept
+    order: tuple[str, ...] = ()  # as the user's type declares it
+    notation: Notation = Notation()
+
+    def in_order(self, levels: Iterable[str]) -> tuple[str, ...]:
+        """As declared; otherwise numbers by size, and then words by their letters."""
+        places = {level: place for place, level in enumerate(self.order)}
+
+        def rank(level: str) -> tuple[int, float, str]:
+            size = float(level) if re.fullmatch(r"-?\d+(\.\d+)?", level) else math.inf
+            return places.get(level, len(places)), size, level
+
+        return tuple(sorted(levels, key=rank))
 
     @property
     def indicated(self) -> tuple[str, ...]:
@@ -38,6 +65,7 @@ class Schema:
 
     features: tuple[Column, ...]
     targets: tuple[str, ...]
+    na: tuple[str, ...] | None = None  # the words for a missing cell, if they aren't the usual ones
 
     @classmethod
     def unnamed(cls, features: int, targets: int) -> "Schema":
@@ -50,23 +78,37 @@ class Schema:
         """The inverse of `dataclasses.asdict`, after a trip through JSON."""
         if saved is None:
             return None
-        features = tuple(Column(name, kind, tuple(levels), *more) for name, kind, levels, *more in saved["features"])
-        return cls(features, tuple(saved["targets"]))
+        features = tuple(
+            column._replace(levels=tuple(column.levels), order=tuple(column.order), notation=Notation(*column.notation))
+            for column in (Column(*fields) for fields in saved["features"])
+        )
+        return cls(features, tuple(saved["targets"]), None if saved.get("na") is None else tuple(saved["na"]))
 
     @property
     def terms(self) -> list[str]:
         """One name for each column of X."""
         return [term for column in self.features for term in column.terms]
 
+    @property
+    def single_levels(self) -> dict[str, str]:
+        """The text columns that have no term, and why."""
+        return {c.name: f"it has only one level, {c.levels[0]!r}" for c in self.features if c.levels and not c.terms}
+
+    @property
+    def reference_levels(self) -> dict[str, str]:
+        return {c.name: c.levels[0] for c in self.features if len(c.levels) > 1 and not c.keeps_first}
+
     def checked(self) -> "Schema":
         """Itself, unless it has too many indicators, or a name would stand for two things."""
         check_indicators(sum(len(column.indicated) for column in self.features))
         terms = self.terms
         if "intercept" in terms:
-            raise ValueError("column 'intercept' has the name of the constant term; rename it or leave it out")
+            raise ValueError("column 'intercept' has the name of the constant term; rename it, or name it in exclude")
         for kind, names in (("terms", terms), ("targets", self.targets)):
             if repeated := [name for name, count in Counter(names).items() if count > 1]:
-                raise ValueError(f"two {kind} would both be named {repeated[0]!r}; rename a column")
+                raise ValueError(
+                    f"two {kind} would both be named {repeated[0]!r}; rename a column, or name one in exclude"
+                )
         return self
 
     def without_intercept(self) -> "Schema":
@@ -82,14 +124,11 @@ class Schema:
             raise ValueError(f"the parts have different columns: {self._outline()} and {other._outline()}")
         features = []
         for column in self.features:
-            levels = tuple(sorted({*column.levels, *theirs[column.name].levels}))
+            levels = column.in_order({*column.levels, *theirs[column.name].levels})
             if len(levels) > MAX_LEVELS:
-                raise ValueError(
-                    f"text column {column.name!r} has more than {MAX_LEVELS:,} levels; "
-                    "leave it out by naming the features"
-                )
+                raise ValueError(f"text column {column.name!r} has more than {MAX_LEVELS:,} levels; name it in exclude")
             features.append(column._replace(levels=levels))
-        return Schema(tuple(features), self.targets).checked()
+        return replace(self, features=tuple(features)).checked()
 
     def recode(self, X: np.ndarray, wider: "Schema", ones: float = 1.0) -> np.ndarray:
         """Rows in this schema, rewritten in one with more levels. `ones=0` recodes differences of rows."""
@@ -127,7 +166,7 @@ def check_indicators(count: int) -> None:
     if count > MAX_COLUMNS:
         raise ValueError(
             f"the text columns need {count:,} indicators or more, and the limit is {MAX_COLUMNS:,}; "
-            "leave some out by naming the features"
+            "name some in exclude"
         )
 
 
@@ -146,16 +185,20 @@ class Omissions:
     rows: int = 0
     cells: Mapping[str, int] = field(default_factory=dict)  # column → its missing cells
     columns: Mapping[str, str] = field(default_factory=dict)  # column → why it was left out
+    readings: Mapping[str, str] = field(default_factory=dict)  # column → how its numbers were read, if not plainly
 
     def __add__(self, other: "Omissions") -> "Omissions":
         cells = Counter(self.cells) + Counter(other.cells)
-        return Omissions(self.rows + other.rows, dict(cells), {**self.columns, **other.columns})
+        return Omissions(
+            self.rows + other.rows, dict(cells), {**self.columns, **other.columns}, {**self.readings, **other.readings}
+        )
 
     def notes(self) -> list[str]:
         """One sentence for each thing left out."""
         notes = [f"Left out column {name!r}: {reason}." for name, reason in self.columns.items()]
+        notes += [f"Read column {name!r} as the numbers shown, {how}." for name, how in self.readings.items()]
         if self.rows:
-            causes = ", ".join(f"{count:,} in {name!r}" for name, count in self.cells.items())
+            causes = ", ".join(f"{count:,} in {name!r}" for name, count in Counter(self.cells).most_common())
             notes.append(f"Left out {counted(self.rows, 'row')} with missing values: {causes}.")
         return notes
 

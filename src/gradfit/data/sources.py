@@ -3,7 +3,7 @@
 import operator
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -22,6 +22,7 @@ from gradfit.data.streams import Stream
 from gradfit.data.synthetic_data import Synthetic
 from gradfit.data.tables import Table, is_table
 from gradfit.data.tables.cells import label
+from gradfit.data.tables.reading import Reading
 from gradfit.data.tables.series import holds_numbers, is_series, separate_names
 from gradfit.options import Columns, Missing
 
@@ -42,6 +43,7 @@ class Source:
     missing: Missing | None = None
     device: Any = None
     intercept: bool = True
+    reading: Reading = field(default_factory=Reading)
 
     def open(self, revisited: bool = False, may_arrive: bool = False, may_reread: bool = False) -> Data:
         """`revisited` asks for rows in memory. With `may_arrive` or `may_reread`, many rows stay a stream."""
@@ -57,6 +59,8 @@ class Source:
             stream = Stream(self._table_rows, rereadable=True)
         elif self.y is not None:
             self._refuse("arrays", "target", "features")
+            if self.reading != Reading():
+                raise ValueError("categorical, exclude, na, encoding and sheet apply only to tables, not to arrays")
             return self._array_rows()
         elif hasattr(self.X, "shape") or is_sparse(self.X) or not isinstance(self.X, Iterable):
             raise ValueError("y is missing: X alone must be a file, a data frame, (X, y) chunks or compressed data")
@@ -82,6 +86,18 @@ class Source:
         whole = stream.whole_if_small() if may_reread else stream.load()
         return stream if whole is None else whole
 
+    def like(self, schema: Schema | None) -> "Source":
+        """A table is then read in a model's columns, by its rules."""
+        if schema is None or isinstance(self.X, Compressed) or not (self.is_table or self.y is None):
+            return self
+        levels = tuple(column.name for column in schema.features if column.kind == "text")
+        return replace(
+            self,
+            features=[column.name for column in schema.features],
+            target=schema.targets if self.y is None else None,
+            reading=self.reading._replace(categorical=levels, exclude=(), na=schema.na),
+        )
+
     @property
     def is_table(self) -> bool:
         """A series is a frame of one column, except that one of numbers needs no reading."""
@@ -98,7 +114,13 @@ class Source:
         source = self.X.to_frame(label(self.X.name) or "x1") if is_series(self.X) else self.X
         missing = self.missing or "drop"
         table = Table(
-            source, y=self.y, target=self.target, features=self.features, weights=self.weights, missing=missing
+            source,
+            y=self.y,
+            target=self.target,
+            features=self.features,
+            weights=self.weights,
+            missing=missing,
+            reading=self.reading,
         )
         for X, y, weights, schema, omissions, precision in table:
             weights = None if weights is None else weights.reshape(-1, 1)
@@ -160,6 +182,11 @@ def compress(
     target: Columns | None = None,
     features: Columns | None = None,
     missing: Missing | None = None,
+    categorical: Columns | None = None,
+    exclude: Columns | None = None,
+    na: Columns | None = None,
+    encoding: str | None = None,
+    sheet: str | int | None = None,
     progress: bool | None = None,
 ) -> Compressed:
     """Reduce rows to a few that have the same squared-loss cost at every θ. `a + b` merges; `fit(a)` fits.
@@ -167,11 +194,13 @@ def compress(
     What is kept is the means of [X y], and a triangle F such that FᵀF is their covariance.
 
     Args:
-        X, y, weights, target, features, missing, progress: as for `fit`.
+        All are as for `fit`.
 
     >>> compress([1, 2], [2, 4]) + compress([3], [7])
     Compressed(features=1, rows=3, weight=3.0)
     """
     with own_settings():
-        source = Source(X, y, weights=weights, target=target, features=features, missing=missing)
+        source = Source(
+            X, y, weights=weights, target=target, features=features, missing=missing, reading=Reading.of(locals())
+        )
         return merged(compressed_parts(source.open(), progress))

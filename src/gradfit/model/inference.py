@@ -36,6 +36,8 @@ def summarize(model: Fitted, robust: bool | RobustKind, level: float) -> Summary
     quality, uncertainty = model.evidence.quality, model.evidence.uncertainty
     stderr, constants = standard_errors(model), 1 if model.has_intercept else 0
     theta, notes = model.theta.reshape(stderr.shape), model.omissions.notes()
+    if model.schema and (references := model.schema.reference_levels):
+        notes.append(f"Reference levels: {', '.join(f'{name}={level}' for name, level in references.items())}.")
     slopes, freedom = max(uncertainty.rank - constants, 0), _residual_freedom(model)
     check_choice("robust", robust, (None, False, True, *_LEVERAGE_POWERS))
     wald = None

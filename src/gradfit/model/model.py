@@ -5,23 +5,24 @@ import os
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, TypedDict, Unpack, get_args, overload
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
 from gradfit.core.arrays import as_columns
-from gradfit.core.checks import check_number
+from gradfit.core.checks import check_choice, check_names, check_number
 from gradfit.core.inputs import without_a_copy
 from gradfit.core.jax_settings import own_settings
 from gradfit.core.matrices import Narrower
-from gradfit.data.compressed import Compressed
 from gradfit.data.devices import placed_like
 from gradfit.data.other_rows import r_squared
 from gradfit.data.rows import as_numbers
 from gradfit.data.sources import DataLike, Source
 from gradfit.data.tables import is_table, read_features
+from gradfit.data.tables.prediction import Unseen
+from gradfit.data.tables.reading import Reading
 from gradfit.data.tables.series import for_prediction, is_series
 from gradfit.model import storage
 from gradfit.model.evidence import Saved
@@ -29,6 +30,12 @@ from gradfit.model.fitted import Fitted
 from gradfit.model.inference import RobustKind, prediction_margin, standard_errors, summarize
 from gradfit.model.summary import Summary
 from gradfit.programs import compiled
+
+
+class PredictOptions(TypedDict, total=False):
+    unseen: Unseen
+    encoding: str | None
+    sheet: str | int | None
 
 
 class Prediction(NamedTuple):
@@ -62,31 +69,45 @@ class Model(Fitted):
         return summarize(self, robust, level)
 
     @overload
-    def predict(self, X: DataLike, interval: None = None) -> np.ndarray: ...
+    def predict(self, X: DataLike, interval: None = None, **options: Unpack[PredictOptions]) -> np.ndarray: ...
     @overload
-    def predict(self, X: DataLike, interval: float) -> Prediction: ...
-    def predict(self, X: DataLike, interval: float | None = None) -> np.ndarray | Prediction:
+    def predict(self, X: DataLike, interval: float, **options: Unpack[PredictOptions]) -> Prediction: ...
+    def predict(
+        self, X: DataLike, interval: float | None = None, **options: Unpack[PredictOptions]
+    ) -> np.ndarray | Prediction:
         """h(x) = θ₀ + θ·x for each row of X, or NaN where a value is missing.
 
         Args:
             X: an array, a sparse matrix, a table or a series.
             interval: a level such as 0.95, to get `(value, lower, upper)` for a new observation of weight 1.
+            options: `unseen="nan"` predicts NaN for a level that the model lacks, in place of an error. `encoding`
+                and `sheet` are as for `fit`.
         """
         if interval is None:
-            parts = list(self.predict_in_batches(X))
+            parts = list(self.predict_in_batches(X, **options))
             return parts[0] if len(parts) == 1 else np.concatenate(parts)
-        return Prediction(*map(np.concatenate, zip(*self.predict_in_batches(X, interval), strict=True)))
+        return Prediction(*map(np.concatenate, zip(*self.predict_in_batches(X, interval, **options), strict=True)))
 
     @overload
-    def predict_in_batches(self, X: DataLike, interval: None = None) -> Iterator[np.ndarray]: ...
+    def predict_in_batches(
+        self, X: DataLike, interval: None = None, **options: Unpack[PredictOptions]
+    ) -> Iterator[np.ndarray]: ...
     @overload
-    def predict_in_batches(self, X: DataLike, interval: float) -> Iterator[Prediction]: ...
-    def predict_in_batches(self, X: DataLike, interval: float | None = None) -> Iterator[np.ndarray | Prediction]:
+    def predict_in_batches(
+        self, X: DataLike, interval: float, **options: Unpack[PredictOptions]
+    ) -> Iterator[Prediction]: ...
+    def predict_in_batches(
+        self, X: DataLike, interval: float | None = None, **options: Unpack[PredictOptions]
+    ) -> Iterator[np.ndarray | Prediction]:
         """As `predict`, but a batch of rows at a time, for a file larger than memory."""
+        check_names(options, PredictOptions.__annotations__)
+        check_choice("unseen", unseen := options.get("unseen", "raise"), get_args(Unseen))
         if self.schema is not None and is_series(X):
             X = for_prediction(X, self.schema)
         is_named = is_table(X) and (self.schema is not None or not hasattr(X, "columns"))
-        batches = iter(read_features(X, self._columns) if is_named else [self._as_features(X)])
+        batches = iter(
+            read_features(X, self._columns, Reading.of(options), unseen) if is_named else [self._as_features(X)]
+        )
         batch: np.ndarray | None = next(batches, np.empty((0, len(self.coef))))
         while batch is not None:
             value = _product(batch, self.coef.astype(np.float64))
@@ -99,16 +120,21 @@ class Model(Fitted):
                 yield Prediction(value, value - margin, value + margin)
             batch = next(batches, None)
 
-    def score(self, X: DataLike, y: ArrayLike | None = None, weights: ArrayLike | None = None) -> Any:
+    def score(
+        self,
+        X: DataLike,
+        y: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        *,
+        encoding: str | None = None,
+        sheet: str | int | None = None,
+    ) -> Any:
         """R² on other rows, about their own mean, shaped as `intercept`.
 
         Args:
-            X, y, weights: as for `fit`. A table needs the model's columns, and its incomplete rows are left out.
+            All are as for `fit`. A table needs the model's columns, and its incomplete rows are left out.
         """
-        source = Source(X, y, weights)
-        if self.schema is not None and (source.is_table or y is None) and not isinstance(X, Compressed):
-            features = [column.name for column in self.schema.features]
-            source = replace(source, features=features, target=self.targets if y is None else None)
+        source = Source(X, y, weights, reading=Reading.of({"encoding": encoding, "sheet": sheet})).like(self.schema)
         with own_settings():
             return self._as_theta(r_squared(as_columns(self.theta), self.schema, source.open())[None])[0]
 

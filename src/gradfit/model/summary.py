@@ -1,15 +1,23 @@
 """How the regression table reads in a terminal, in a notebook and as JSON."""
 
+import csv
 import html
+import os
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from gradfit.files import replacing
 from gradfit.model.fitted import Fitted
-from gradfit.text import aligned, counted, number, printable
+from gradfit.text import aligned, counted, for_a_spreadsheet, number, printable
 
 RobustKind: TypeAlias = Literal["HC0", "HC1", "HC2", "HC3"]
+
+_COLUMNS = ["target", "term", "estimate", "stderr", "t", "p", "lower", "upper"]
+_MANY_DROPPED = 0.1  # of the rows
+_BLAMED_COLUMNS = 5
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,13 +45,15 @@ class Summary:
             "\n".join([printable(title), "", aligned(table), "", *lines]).rstrip()
             for title, table, lines in self._sections()
         ]
-        return "\n\n".join(blocks) + "\n" + "\n".join(map(printable, self._footer()))
+        return (
+            "\n\n".join([*map(printable, self._alerts()), *blocks]) + "\n" + "\n".join(map(printable, self._footer()))
+        )
 
     def _repr_html_(self) -> str:
         def row(cells: list[str], tag: str) -> str:
             return "<tr>" + "".join(f"<{tag}>{_escaped(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-        parts = []
+        parts = [f"<div><b>{_escaped(line)}</b></div>" for line in self._alerts()]
         for title, (header, *body), lines in self._sections():
             rows = row(header, "th") + "".join(row(cells, "td") for cells in body)
             parts.append(f"<table><caption>{_escaped(title)}</caption>{rows}</table>")
@@ -78,18 +88,47 @@ class Summary:
             "notes": self.notes,
         }
 
+    def to_frame(self) -> Any:
+        """The table as a pandas frame, with a row for each target and term."""
+        import pandas as pd
+
+        return pd.DataFrame(self._rows(), columns=_COLUMNS)
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """The same, written whole or not at all. A name that a spreadsheet would run gets an apostrophe before it."""
+        with replacing(path) as file:
+            rows = (
+                [*map(for_a_spreadsheet, row[:2]), *("" if np.isnan(x) else x for x in row[2:])] for row in self._rows()
+            )
+            csv.writer(file, lineterminator="\n").writerows([_COLUMNS, *rows])
+
+    def _rows(self) -> list[list[Any]]:
+        return [[target, *row] for at, target in enumerate(self.model.targets) for row in self._terms(at)]
+
+    def _terms(self, target: int) -> list[list[Any]]:
+        """Each one's name and numbers."""
+        model, columns = self.model, (self.model.theta, self.stderr, self.t, self.p, self.lower, self.upper)
+        values = np.stack([np.reshape(column, (len(model.theta), -1))[:, target] for column in columns], axis=1)
+        rows = [[name, *numbers] for name, numbers in zip(["intercept", *model.names], values.tolist(), strict=True)]
+        return rows if model.has_intercept else rows[1:]
+
+    def _alerts(self) -> list[str]:
+        dropped, cells = self.model.rows_dropped, Counter(self.model.omissions.cells)
+        share = dropped / (dropped + self.model.rows)
+        if share <= _MANY_DROPPED:
+            return []
+        blamed = ", ".join(f"{name!r} ({count:,})" for name, count in cells.most_common(_BLAMED_COLUMNS))
+        return [f"Missing cells cost {share:.0%} of the rows, most of all in {blamed}."]
+
     def _sections(self) -> list[tuple[str, list[list[str]], list[str]]]:
         model, sections = self.model, []
         tail = 50 * (1 - self.level)  # the percentage beyond each end of an interval
         kind = "robust" if self.robust is True else self.robust or "std."
         header = ["", "estimate", f"{kind} error", "t", "p", f"{tail:g}%", f"{100 - tail:g}%"]
         for index, target in enumerate(model.targets):
-            columns = (model.theta, self.stderr, self.t, self.p, self.lower, self.upper)
-            values = np.stack([np.reshape(column, (len(model.theta), -1))[:, index] for column in columns], axis=1)
             table = [header] + [
                 [name, number(theta, 7), number(stderr, 4), number(t, 4), _p(p), number(lower, 5), number(upper, 5)]
-                for name, (theta, stderr, t, p, lower, upper) in zip(["intercept", *model.names], values, strict=True)
-                if model.has_intercept or name != "intercept"
+                for name, theta, stderr, t, p, lower, upper in self._terms(index)
             ]
             scalars = (self.r_squared, self.adjusted_r_squared, self.residual_sd, self.f, self.f_p)
             r_squared, adjusted, deviation, f, f_p = (np.ravel(scalar)[index] for scalar in scalars)

@@ -45,4 +45,4 @@ def path(result: Path, *, target: int = 0) -> Figure:
     for ax in axes:
         ax.axvline(result.best_value, color="0.3", linestyle=":")
     notes = [f"{len(result.scores)} folds, one standard error shaded", f"best at {result.best_value:.4g}"]
-    return finish(axes[1], result.penalty, "mean squared error", notes=notes)
+    return finish(axes[1], result.penalty, result.measure, notes=notes)

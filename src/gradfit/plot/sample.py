@@ -12,6 +12,7 @@ from gradfit.data.compression import compress_chunk
 from gradfit.data.rows import Rows
 from gradfit.data.sources import Source
 from gradfit.data.tables import is_table
+from gradfit.data.tables.reading import Reading
 from gradfit.data.tables.series import is_series
 from gradfit.model import Model
 from gradfit.text import counted
@@ -39,12 +40,14 @@ class PlotData(NamedTuple):
 @own_settings()
 def read(model: Model, X: Any, y: Any, weights: Any, basis: np.ndarray | None = None) -> PlotData:
     """A uniform sample of the rows. With a basis for the slopes, all of them are also compressed in it."""
-    names: dict[str, Any] = {}
     if model.schema and is_series(X) and len(model.schema.features) == 1:
         X = X.to_frame(model.schema.features[0].name)  # as in `predict`, its own name doesn't matter
-    if model.schema and is_table(X):
-        names = {"target": model.targets if y is None else None, "features": [c.name for c in model.schema.features]}
-    data = Source(X, y, weights, missing="drop", **names).open()
+    source = Source(X, y, weights, missing="drop")
+    if is_table(X):  # as the fit read it
+        source = replace(source, reading=Reading.of(model.checkpoint.arguments if model.checkpoint else {})).like(
+            model.schema
+        )
+    data = source.open()
     if isinstance(data, Compressed):
         raise ValueError("plots need the rows, which compressed data doesn't hold")
     columns = np.eye(len(model.coef), 1) if basis is None else basis

@@ -46,6 +46,11 @@ class FitOptions(TypedDict, total=False):
     target: Columns | None
     features: Columns | None
     missing: Missing | None
+    categorical: Columns | None
+    exclude: Columns | None
+    na: Columns | None
+    encoding: str | None
+    sheet: str | int | None
     device: Device | None
     dtype: Precision
     distributed: bool

@@ -10,7 +10,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 BATCH_VALUES = 2**21  # 16 MB of float64
-MISSING = ("", "na", "nan", "n/a", "#n/a", "null", "?")  # in a column of numbers or dates, in any case
+MISSING = (  # as spelt here in a column of text, and in any case in one of numbers or dates
+    *("NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null", "?", ".", ".."),
+    *("#N/A", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?", "#NULL!"),
+)
 TRUTHS = {"false": 0.0, "true": 1.0}
 ISO = "%Y-%m-%d"
 DATE_FORMS = (
@@ -19,6 +22,7 @@ DATE_FORMS = (
     *(form.replace("%b", month) for month in ("%b", "%B") for form in ("%d %b %Y", "%b %d, %Y", "%b %d %Y", "%b %Y")),
     *("%d-%b-%Y", "%d-%b-%y", "%b-%Y"),
 )
+ISO_START = re.compile(r"\d{4}-\d\d-\d\d|\d{8}T\d\d")
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
@@ -28,7 +32,8 @@ class TextCells(NamedTuple):
     codes: np.ndarray
     labels: list[str]
     categorical: bool = False  # the user's own type says so: never taken for numbers or dates
-    decimal_comma: bool = False
+    decimal_comma: bool | None = None  # None if the file doesn't show its decimal mark
+    order: tuple[str, ...] = ()  # of the levels, if the user's type declares one
 
 
 Cells = np.ndarray | TextCells  # an array holds numbers or datetime64
@@ -56,10 +61,15 @@ class Reader(Protocol):
         """Only these columns will be asked for. Knowing their kinds may speed reading."""
 
 
-def text_cells(texts: Sequence[str], decimal_comma: bool = False) -> TextCells:
+def text_cells(texts: Sequence[str], decimal_comma: bool | None = None) -> TextCells:
     index: dict[str, int] = {}
     codes = np.array([index.setdefault(text, len(index)) for text in texts], np.intp)
     return TextCells(codes, list(index), decimal_comma=decimal_comma)
+
+
+def lowered(words: Iterable[str]) -> frozenset[str]:
+    """The cells that are missing from a column of numbers or dates, in lower case."""
+    return frozenset(["", *map(str.lower, words)])
 
 
 def label(value: Any) -> str:
@@ -71,7 +81,7 @@ def label(value: Any) -> str:
 
 
 def number(text: str, decimal_comma: bool = False) -> float | None:
-    """NaN for a missing cell, None for one that isn't a number."""
+    """NaN for an empty cell, None for one that isn't a number."""
     if "_" in text or (decimal_comma and "." in text):  # float() would take 1_0, and 1.234 for a fraction
         return None
     try:
@@ -80,16 +90,16 @@ def number(text: str, decimal_comma: bool = False) -> float | None:
         text = label(text).lower()
     if text.startswith("−"):
         return number("-" + text[1:], decimal_comma)
-    return math.nan if text in MISSING else TRUTHS.get(text)
+    return TRUTHS.get(text) if text else math.nan
 
 
 def days(text: str, form: str) -> float | None:
-    """Days since 1970 of a date in this form or in ISO's. NaN for a missing cell, None for other text."""
+    """Days since 1970 of a date in this form or in ISO's. NaN for an empty cell, None for other text."""
     text = label(text)
-    if text.lower() in MISSING:
+    if not text:
         return math.nan
     try:
-        if re.match(r"\d{4}-\d\d-\d\d", text):
+        if ISO_START.match(text):
             moment = datetime.fromisoformat(text.removesuffix(" UTC"))
         else:
             clock = {0: "", 1: " %H:%M"}.get(text.count(":"), " %H:%M:%S")

@@ -1,7 +1,7 @@
 """The steps from a table's columns to a matrix, shared by fitting and prediction."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,10 @@ from gradfit.data.tables.kinds import KindDetector, as_levels, as_numbers, refus
 
 
 def detect_kinds(
-    readers: Iterable[Reader], wanted: list[str], names: list[str] | None = None
+    readers: Iterable[Reader], wanted: list[str], missing_words: Collection[str], names: list[str] | None = None
 ) -> dict[str, KindDetector]:
     """Read on until every column's kind is known: seldom past the first chunk."""
-    detectors = {name: KindDetector(name) for name in wanted}
+    detectors = {name: KindDetector(name, missing_words) for name in wanted}
     for reader in readers if wanted else ():
         unknown = dict(zip(locate(wanted, names or column_names(reader), reader), wanted, strict=True))
         for chunk in reader.chunks(dict.fromkeys(unknown, "text")):
@@ -33,17 +33,25 @@ def read_columns(
     names: list[str],
     columns: Sequence[Column],
     date_forms: dict[str, str],
+    missing_words: Collection[str],
     watch: IntegerWatch | None = None,
 ) -> Iterator[tuple[Chunk, Parts]]:
-    """Each chunk of a file or a frame, with the name and the converted cells of these columns."""
+    """Each chunk of a file or a frame, with the name and the converted cells of these columns.
+
+    A fit passes a `watch`. Without one the rows are for a prediction, and their numbers may lack the column's unit.
+    """
     found = dict(zip(locate((column.name for column in columns), names, reader), columns, strict=True))
-    for chunk in reader.chunks({at: column.kind for at, column in found.items()} or {0: "text"}):
+    kinds = {at: "text" if any(column.notation) else column.kind for at, column in found.items()}
+    for chunk in reader.chunks(kinds or {0: "text"}):
         if not chunk.rows:
             continue
         parts: Parts = []
-        for at, (name, kind, *_) in found.items():
-            cells = chunk.cells(at)
-            cells = as_levels(cells) if kind == "text" else as_numbers(cells, chunk, name, date_forms.get(name))
+        for at, column in found.items():
+            name, cells = column.name, chunk.cells(at)
+            if column.kind == "text":
+                cells = as_levels(cells, column, missing_words)
+            else:
+                cells = as_numbers(cells, chunk, column, missing_words, date_forms.get(name), may_lack_unit=not watch)
             if watch and not isinstance(cells, TextCells):
                 watch.see(name, cells, chunk, at)
             parts.append((name, cells))
@@ -58,7 +66,9 @@ def complete_rows(chunk: Chunk, parts: Parts, missing: str) -> tuple[np.ndarray 
         if present.all():
             continue
         if not isinstance(cells, TextCells) and (infinite := np.isinf(cells)).any():
-            raise refuse(chunk, infinite, name, f"{cells[infinite][0]} is not a finite number")
+            raise refuse(
+                chunk, infinite, name, f"{cells[infinite][0]} is not a finite number; correct it, or list it in na"
+            )
         if missing == "raise":
             raise refuse(chunk, ~present, name, "the value is missing; fill it in, or set missing to 'drop'")
         gaps[name, len(gaps)] = ~present

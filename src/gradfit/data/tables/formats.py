@@ -10,6 +10,7 @@ import numpy as np
 
 from gradfit.data.tables.cells import Reader, label
 from gradfit.data.tables.frames import Frame, NpyFile, ParquetFile
+from gradfit.data.tables.reading import Reading
 from gradfit.data.tables.text import TextFile
 
 _LISTED_NAMES = 50  # a message that listed more would bury its point
@@ -30,7 +31,7 @@ def _is_path(source: Any) -> bool:
     return isinstance(source, str) or hasattr(source, "__fspath__")
 
 
-def open_readers(source: Any, names: Collection[str]) -> Iterator[Reader]:
+def open_readers(source: Any, names: Collection[str], reading: Reading) -> Iterator[Reader]:
     """Each file in turn, or the frame. `names` are expected in a header, which helps to find it."""
     if is_frame(source):
         yield Frame(source)
@@ -45,7 +46,7 @@ def open_readers(source: Any, names: Collection[str]) -> Iterator[Reader]:
         elif path.lower().endswith(".npy"):
             yield NpyFile(path)
         else:
-            yield TextFile(path, names, one_of_many=len(paths) > 2)
+            yield TextFile(path, names, reading, one_of_many=len(paths) > 2)
 
 
 def column_names(reader: Reader) -> list[str]:

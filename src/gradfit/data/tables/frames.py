@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradfit.data.tables.cells import BATCH_VALUES, MISSING, Cells, Chunk, TextCells, label
+from gradfit.data.tables.cells import BATCH_VALUES, Cells, Chunk, TextCells, label
 
 
 class Frame:
@@ -36,7 +36,9 @@ class Frame:
                 return self._convert(stored(column))
             except TypeError as error:
                 name = self.header[column] if self.header else column
-                raise ValueError(f"{self.name}: column {name!r} can't be fitted ({error})") from None
+                raise ValueError(
+                    f"{self.name}: column {name!r} can't be fitted ({error}); name it in exclude"
+                ) from None
 
         def stored(column: int) -> Any:
             return self._columns[column][start : start + rows]
@@ -126,7 +128,9 @@ def _as_category(series: Any) -> Any:
     return series.replace_strict(values, [*map(label, values)], return_dtype=pl.String).cast(pl.Categorical)
 
 
-def polars_cells(series: Any, kind: str = "text", decimal_comma: bool = False) -> Cells:
+def polars_cells(
+    series: Any, kind: str = "text", decimal_comma: bool | None = None, missing: Collection[str] = ()
+) -> Cells:
     import polars as pl
 
     dtype = series.dtype
@@ -147,11 +151,12 @@ def polars_cells(series: Any, kind: str = "text", decimal_comma: bool = False) -
             form = "%Y-%m-%dT%H:%M:%S%.f" if ":" in plain[0] else "%Y-%m-%d"
             values = plain.str.replace(" ", "T").str.to_datetime(form, time_unit="us", strict=False)
             values = values.set(values.dt.year().fill_null(0) < 1000, None)  # 24-01-15 is not ISO
-        if text.filter(values.is_null()).str.strip_chars().str.to_lowercase().is_in(MISSING).all():
+        if text.filter(values.is_null()).str.strip_chars().str.to_lowercase().is_in([*missing]).all():
             return values.to_numpy()
+    order = tuple(map(label, dtype.categories)) if dtype == pl.Enum else ()
     labels = text.unique(maintain_order=True)
     codes = text.cast(pl.Enum(labels)).to_physical().to_numpy()
-    return TextCells(codes, labels.to_list(), categorical=dtype != pl.String, decimal_comma=decimal_comma)
+    return TextCells(codes, labels.to_list(), categorical=dtype != pl.String, decimal_comma=decimal_comma, order=order)
 
 
 def _pandas_cells(array: Any) -> Cells:
@@ -168,7 +173,8 @@ def _pandas_cells(array: Any) -> Cells:
     if kind == "c":
         raise TypeError(f"its type is {array.dtype}")
     labels = [*map(label, values.tolist()), ""]
-    return TextCells(codes % len(labels), labels, categorical=array.dtype == "category")
+    order = tuple(map(label, getattr(array, "categories", ())))
+    return TextCells(codes % len(labels), labels, categorical=array.dtype == "category", order=order)
 
 
 def _array_cells(array: np.ndarray) -> Cells:

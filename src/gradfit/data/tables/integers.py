@@ -31,4 +31,4 @@ class IntegerWatch:
     def refuse_crowded(self) -> None:
         for name, integers in self._integers.items():
             if len(integers) > 1 and are_crowded(*self._ends[name]):
-                raise ValueError(f"column {name!r} {CROWDED}")
+                raise ValueError(f"column {name!r} {CROWDED}, or name it in exclude")

@@ -9,13 +9,14 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from gradfit.data.tables.cells import label, number
+from gradfit.data.tables.cells import MISSING, label, lowered, number
+from gradfit.data.tables.notation import has_symbol
 
 LINE_BYTES = 2**22  # the longest row
 _NUMBER_BYTES = 50  # more than any number takes, so that the cell with the first comma is seen whole
 _SAMPLE_BYTES = 100_000  # thousands of cells, which is vote enough on the decimal mark
+_MISSING = lowered(MISSING)
 _cell_limit = threading.Lock()
-_GROUPED = re.compile(r"[-+]?\d{1,3}([.,' ]\d{3})+([.,]\d+)?")  # refused later, but it shows the separator
 
 
 @contextmanager
@@ -35,6 +36,7 @@ class Layout(NamedTuple):
     width: int  # columns
     fields: int  # of a usual row: one more than `width` after a trailing separator
     skip: int  # lines above the first row of data
+    has_row_names: bool
 
 
 def split(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
@@ -48,6 +50,8 @@ def split(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
 def find_layout(lines: list[str], names: Collection[str]) -> Layout:
     """Judge by a file's first lines. A row that holds one of `names` above numbers is the header."""
     separator = max("\t;|, ", key=lambda separator: _fitness(lines, separator))
+    if separator == "\t" and not _fitness(lines, "\t")[2] and _fitness(lines, " ")[3] == len(_rows(lines, " ")):
+        separator = " "  # a tab among spaces, which frees no number by itself
     if _fitness(lines, separator) == (False, False, 0, 0):
         separator = ";"  # one column, whose commas may be decimal
     rows = _rows(lines, separator)
@@ -86,17 +90,27 @@ def find_layout(lines: list[str], names: Collection[str]) -> Layout:
             skip = line
     elif header[0] == "#" and len(header) > fields:  # as numpy.savetxt writes it
         header = header[1:]
+    has_row_names = bool(header) and _has_row_names(lines, rows, skip, fields)
+    if header and has_row_names:
+        header = ["", *header]
     width = len(header) if header else fields
     table = [row for line, row in rows.items() if line >= skip]
     while width > 1 and not any(any(row[width - 1 :]) for row in table):
         width -= 1
-    return Layout(separator, header=header and header[:width], width=width, fields=max(width, fields), skip=skip)
+    return Layout(
+        separator,
+        header=header and header[:width],
+        width=width,
+        fields=max(width, fields),
+        skip=skip,
+        has_row_names=has_row_names,
+    )
 
 
 def has_decimal_commas(block: bytes, separator: str) -> bool | None:
     """None while no cell shows which mark the file uses. 1,234 shows nothing."""
     if separator == ",":
-        return False
+        return False if re.search(rb"\d\.\d", block[:_SAMPLE_BYTES]) else None
     if b"," not in block:
         return None
     start = max(0, block.find(b",") - _NUMBER_BYTES)
@@ -106,6 +120,16 @@ def has_decimal_commas(block: bytes, separator: str) -> bool | None:
         for mark in (b",", rb"\.")
     )
     return commas > points if commas or points else None
+
+
+def _has_row_names(lines: list[str], rows: dict[int, list[str]], header_line: int, fields: int) -> bool:
+    """R's write.table gives them no name in the header, which is then one cell short."""
+    below = [row for line, row in rows.items() if line > header_line]
+    if len(rows[header_line]) != fields - 1 or not all(len(row) == fields for row in below[:-1]):
+        return False
+    names = [row[0] for row in below]
+    are_names = lines[header_line - 1].startswith('"') or names == [str(at + 1) for at in range(len(names))]
+    return are_names and len(set(names)) == len(names) and any(row[-1] for row in below)
 
 
 def _rows(lines: list[str], separator: str) -> dict[int, list[str]]:
@@ -125,14 +149,17 @@ def _fitness(lines: list[str], separator: str) -> tuple[bool, bool, int, int]:
     rows = _rows(lines, separator) if any(separator in line for line in lines) else {}
     length = _usual_length(rows) if rows else 0
     alike = [row for row in rows.values() if len(row) == length]
-    numbers = sum(_is_number(cell) or bool(_GROUPED.fullmatch(cell)) for row in alike[-10:] for cell in row)
+    numbers = sum(_is_number(cell) for row in alike[-10:] for cell in row)
     if length < 2 or (separator == " " and not numbers):
         return False, False, 0, 0
     return 2 * len(alike) > len(rows), separator != " ", numbers, len(alike)
 
 
 def _value(cell: str) -> float | None:
-    return number(cell, decimal_comma="," in cell[1:-1] and "." not in cell)
+    if cell.lower() in _MISSING:
+        return math.nan
+    plain = number(cell, decimal_comma="," in cell[1:-1] and "." not in cell)
+    return 0.0 if plain is None and has_symbol(cell) else plain  # only whether it is a number matters here
 
 
 def _is_number(cell: str) -> bool:

@@ -7,19 +7,22 @@ from typing import Any
 import numpy as np
 
 from gradfit.core.labels import refuse_unlike_indexes
-from gradfit.data.schema import Batch, Omissions, Schema, check_indicators
-from gradfit.data.tables.cells import Cells, Chunk, Parts, Reader, TextCells, label
+from gradfit.data.schema import Batch, Column, Omissions, Schema, check_indicators
+from gradfit.data.tables.cells import MISSING, Cells, Chunk, Parts, Reader, TextCells, label
 from gradfit.data.tables.columns import batch_rows, complete_rows, matrix, precision, read_columns
 from gradfit.data.tables.formats import column_names, data_names, is_frame, listing, open_readers
 from gradfit.data.tables.frames import Frame
 from gradfit.data.tables.integers import IntegerWatch
 from gradfit.data.tables.kinds import as_numbers, refuse
-from gradfit.data.tables.selection import Request, as_names, select
+from gradfit.data.tables.reading import Reading, as_names
+from gradfit.data.tables.selection import Request, select
 from gradfit.data.tables.series import separate_names
 from gradfit.data.tables.text import TextFile
 from gradfit.data.tables.totals import refusing_sums
 from gradfit.errors import EmptyTableError
 from gradfit.limits import MAX_LEVELS
+
+_AS_USUAL = Reading()
 
 
 class Table:
@@ -34,6 +37,7 @@ class Table:
         features: Any = None,
         weights: Any = None,
         missing: str = "drop",
+        reading: Reading = _AS_USUAL,
     ) -> None:
         if y is not None and target is not None:
             raise ValueError("give either y or target, not both")
@@ -41,10 +45,10 @@ class Table:
             raise ValueError(f"y must hold values; to name a column, write target={y!r}")
         refuse_unlike_indexes(X=source, y=y, weights=weights)
         named_weights = [label(weights)] if np.isscalar(weights) else []
-        self._source, self._missing = source, missing
+        self._source, self._missing, self._reading = source, missing, reading
         self._request = Request((as_names(target) or None) if y is None else [], named_weights, as_names(features))
-        self._first = next(open_readers(source, self._request.names))
-        self._selection = select(self._request, self._first, self._readers())
+        self._first = next(open_readers(source, self._request.names, reading))
+        self._selection = select(self._request, reading, self._first, self._readers())
         # Values given apart from the table, in place of its columns.
         self._y = None if y is None else _as_frame(y, "y")
         self._weights = None if weights is None or named_weights else _as_frame(weights, "weights")
@@ -52,7 +56,9 @@ class Table:
     def __iter__(self) -> Iterator[Batch]:
         columns = self._selection.features
         spellings: dict[str, dict[str, str]] = {column.name: {} for column in columns}
-        pending, total, rows = Omissions(columns=self._selection.left_out), Omissions(), 0
+        shown = {c.name: c.notation.in_words for c in columns + self._selection.targets + self._selection.weights}
+        readings = {name: words for name, words in shown.items() if words}
+        pending, total, rows = Omissions(columns=self._selection.left_out, readings=readings), Omissions(), 0
         for chunk, features, targets, weights in self._chunks():
             usable, omissions = complete_rows(chunk, features + targets + weights, self._missing)
             if not features:
@@ -66,7 +72,8 @@ class Table:
             width = len(features + targets + weights)
             for name, cells in features:
                 if isinstance(cells, TextCells):
-                    _check_levels(chunk, name, cells, spellings[name])
+                    is_named = cells.categorical or name in self._selection.categorical
+                    _check_levels(chunk, name, cells._replace(categorical=is_named), spellings[name])
                     width += len(cells.labels)
             check_indicators(sum(len(levels) - 1 for levels in spellings.values() if levels))
             for part, count in batch_rows(chunk.rows, usable, width):
@@ -77,7 +84,7 @@ class Table:
                     for column, cells in zip(columns, picked, strict=True)
                 )
                 y = matrix([cells[part] for _, cells in targets], count)
-                schema = Schema(with_levels, tuple(name for name, _ in targets)).checked()
+                schema = Schema(with_levels, tuple(name for name, _ in targets), self._reading.na).checked()
                 X = matrix(picked, count)
                 yield Batch(X, y, w, schema=schema, omissions=pending, precision=precision(picked))
                 pending = Omissions()
@@ -86,14 +93,14 @@ class Table:
         if rows == total.rows:
             raise ValueError(f"{self._first.name} has no complete rows. {' '.join(total.notes())}")
         if pending.rows:  # the last chunks had no complete row, but must still be counted
-            schema = Schema(tuple(columns), schema.targets)
+            schema = Schema(tuple(columns), schema.targets, schema.na)
             X = np.empty((0, len(schema.terms)))
             yield Batch(X, y[:0], None if w is None else w[:0], schema=schema, omissions=pending)
 
     def _readers(self) -> Iterator[Reader]:
         yield self._first
         if isinstance(self._source, list | tuple):
-            yield from open_readers(self._source[1:], self._request.names)
+            yield from open_readers(self._source[1:], self._request.names, self._reading)
 
     def _chunks(self) -> Iterator[tuple[Chunk, Parts, Parts, Parts]]:
         """Each chunk with its features, its targets and its weights."""
@@ -118,8 +125,10 @@ class Table:
         extra = [name for name in data_names(reader) if name.casefold() not in known]
         if self._request.features is None and extra:
             raise ValueError(f"{reader.name} has columns that {self._first.name} lacks: {listing(extra)}")
-        features, targets, weights, date_forms, _ = self._selection
-        chunks = read_columns(reader, names, features + targets + weights, date_forms, watch)
+        features, targets, weights, date_forms, *_ = self._selection
+        chunks = read_columns(
+            reader, names, features + targets + weights, date_forms, self._reading.missing_words, watch
+        )
         return refusing_sums(chunks) if isinstance(reader, TextFile) else chunks
 
 
@@ -142,7 +151,9 @@ def _matching_rows(frame: Frame | None, start: int, chunk: Chunk, watch: Integer
     if frame is None:
         return []
     own = frame.chunk(start, chunk.rows)
-    parts = [(name, as_numbers(own.cells(at), chunk, name)) for at, name in enumerate(frame.header or ())]
+    parts = [
+        (name, as_numbers(own.cells(at), chunk, Column(name), MISSING)) for at, name in enumerate(frame.header or ())
+    ]
     for at, (name, values) in enumerate(parts):
         watch.see(name, values, own, at)
     return parts
@@ -153,10 +164,10 @@ def _check_levels(chunk: Chunk, name: str, cells: TextCells, spellings: dict[str
     for code, level in enumerate(cells.labels[1:], 1):
         key = level if cells.categorical else unicodedata.normalize("NFKC", level).casefold().rstrip(".")
         if spellings.setdefault(key, level) != level:
-            problem = f"{level!r} is also written {spellings[key]!r}; use one spelling, or names that differ more"
+            problem = f"{level!r} is also written {spellings[key]!r}; use one spelling, or name it in categorical"
             raise refuse(chunk, cells.codes == code, name, problem)
         if len(spellings) > MAX_LEVELS:
-            problem = f"more than {MAX_LEVELS:,} levels; leave the column out by naming the features"
+            problem = f"more than {MAX_LEVELS:,} levels; name the column in exclude"
             raise refuse(chunk, cells.codes == code, name, problem)
 
 

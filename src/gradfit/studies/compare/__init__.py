@@ -11,6 +11,7 @@ from gradfit.core.seeds import listed_seeds
 from gradfit.data.devices import find_device
 from gradfit.data.sources import DataLike
 from gradfit.data.synthetic_data import Synthetic
+from gradfit.data.tables.reading import READING_OPTIONS
 from gradfit.fitting import fit
 from gradfit.options import DEFAULTS, DIRECT, MethodName, Options
 from gradfit.penalties import has_kinks
@@ -36,6 +37,7 @@ _DESCRIBE_THE_PROBLEM = (
     "target",
     "features",
     "missing",
+    *READING_OPTIONS,
     "device",
 )
 

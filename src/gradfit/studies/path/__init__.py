@@ -10,15 +10,16 @@ from numpy.typing import ArrayLike
 
 from gradfit.core.checks import check_choice, check_names
 from gradfit.core.jax_settings import own_settings
+from gradfit.core.losses import as_loss
 from gradfit.data.blocks import in_threads
 from gradfit.data.compressed import Compressed
 from gradfit.data.folds import Divider, Folds, Label, check_folds, complements
-from gradfit.data.other_rows import mean_squared_errors
+from gradfit.data.other_rows import mean_losses
 from gradfit.data.rows import Rows
 from gradfit.data.schema import Schema
 from gradfit.data.sources import Data, DataLike, compressed_parts, merged
 from gradfit.data.streams import Stream, in_background
-from gradfit.data.tables.selection import as_names
+from gradfit.data.tables.reading import READING_OPTIONS, as_names
 from gradfit.errors import ConvergenceWarning, EmptyTableError
 from gradfit.job import open_data
 from gradfit.options import DEFAULTS, Options, chosen
@@ -28,7 +29,7 @@ from gradfit.studies.keywords import FitOptions
 from gradfit.studies.path.fitter import Fits, Fitter
 from gradfit.studies.path.results import Path, PenaltyName
 
-_OF_THE_DATA = ("weights", "target", "features", "missing", "distributed")
+_OF_THE_DATA = (*READING_OPTIONS, "weights", "target", "features", "missing", "distributed")
 
 
 def path(
@@ -58,9 +59,8 @@ def path(
         fitter = request.fitter()
         grid = fitter.grid(whole) if values is None else request.checked_values()
         fits, *trained = _along_each(fitter, [whole, *(fold.others for fold in divided)], grid)
-        scores = [
-            mean_squared_errors(each.theta, fold.own).mean(axis=1) for each, fold in zip(trained, divided, strict=True)
-        ]
+        loss = as_loss(Options.of(fitter.options()).loss)
+        scores = [mean_losses(each.theta, fold.own, loss) for each, fold in zip(trained, divided, strict=True)]
     if short := sum((~each.converged).sum() for each in (fits, *trained)):
         message = (
             f"{short:,} of the path's {len(grid) * (len(divided) + 1):,} fits did not converge; raise tol or max_steps"
@@ -74,6 +74,7 @@ def path(
         folds=[fold.label for fold in divided] or None,
         scores=np.array(scores) if divided else None,
         fold_weights=np.array([fold.own.weight for fold in divided]) if divided else None,
+        measure="mean squared error" if loss.is_quadratic else "mean loss",
         fit_at=fits.fit_at,
     )
 

@@ -10,6 +10,7 @@ from gradfit.core.arrays import as_columns
 from gradfit.core.cost import predictions
 from gradfit.core.penalty import Penalty
 from gradfit.core.preconditioner import column_scale
+from gradfit.core.typical import typical_deviation
 from gradfit.data.compressed import Compressed
 from gradfit.data.moments import column_spreads
 from gradfit.data.rows import Rows
@@ -99,7 +100,11 @@ class Fitter:
         spread = column_spreads(data)  # with no factor, the columns' own variances stand in
         l2 = np.broadcast_to(options.penalty(data.features, spread).curvature, data.features)
         ratios = column_scale(spread, np.zeros_like(spread))[l2 > 0] ** 2 / l2[l2 > 0]
-        return float(np.median(ratios)), float(ratios.max())
+        if not (options.is_pinball or options.loss == "huber"):
+            return float(np.median(ratios)), float(ratios.max())
+        # These losses curve as one over the residuals' size, which is y's at most.
+        size = np.nan_to_num(typical_deviation(data.y, data.weights), posinf=1)
+        return float(np.median(ratios) / size.max()), float(ratios.max() / size.min())
 
     def _refitted(self, data: Compressed, values: np.ndarray, theta: np.ndarray | None, at: int) -> Model:
         return fit(data, **{**self.options(values[at]), "theta0": None if theta is None else theta[at]})

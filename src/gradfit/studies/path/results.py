@@ -24,8 +24,9 @@ class Path(Sequence[Model]):
     theta: np.ndarray  # a θ for each value
     names: list[str]
     folds: list[Label] | None
-    scores: np.ndarray | None  # (folds, values): the mean squared error on each fold, of the fit to the others
+    scores: np.ndarray | None  # (folds, values): on each fold, of the fit to the others
     fold_weights: np.ndarray | None
+    measure: str  # what a score is
     fit_at: Callable[[int], Model]
     _models: dict[int, Model] = field(default_factory=dict)
 
@@ -63,7 +64,7 @@ class Path(Sequence[Model]):
     def __repr__(self) -> str:
         shown = set(np.linspace(0, len(self) - 1, _SHOWN_VALUES).round().astype(int).tolist())
         best = None if self.scores is None else int(self.mean_scores.argmin())
-        table = [[self.penalty, "slopes not 0", *([] if best is None else ["mean squared error", ""])]]
+        table = [[self.penalty, "slopes not 0", *([] if best is None else [self.measure, ""])]]
         for at in sorted(shown if best is None else shown | {best}):
             score = [] if best is None else [number(self.mean_scores[at], 7), "best" if at == best else ""]
             table.append([number(self.values[at], 4), f"{np.count_nonzero(self.theta[at, 1:]):,}", *score])

@@ -18,6 +18,7 @@ from gradfit.data.rows import Rows, is_sparse
 from gradfit.data.schema import Schema
 from gradfit.data.sources import DataLike, Source
 from gradfit.data.tables import is_table
+from gradfit.data.tables.reading import Reading
 from gradfit.limits import MAX_DENSE_VALUES
 from gradfit.options import Columns, Missing, Options, Precision
 from gradfit.studies.verify.checks import Checker
@@ -48,13 +49,18 @@ def verify(
     target: Columns | None = None,
     features: Columns | None = None,
     missing: Missing | None = None,
+    categorical: Columns | None = None,
+    exclude: Columns | None = None,
+    na: Columns | None = None,
+    encoding: str | None = None,
+    sheet: str | int | None = None,
 ) -> Report:
     """Check your derivatives against autodiff, and autodiff against ∇J·d ≈ (J(θ + h·d) − J(θ − h·d)) / 2h.
 
     With no function of yours, it checks the textbook's hand-derived gradient and Hessian.
 
     Args:
-        X, y, intercept, weights, l2, loss, target, features, missing: as for `fit`.
+        X, y, intercept, weights, l2, loss, and the options for tables: as for `fit`.
         gradient, hessian: your functions of (theta, X, y), in NumPy or JAX. They get NumPy arrays, shaped as given.
         cost: your JAX function of (theta, X, y), in place of gradfit's cost.
         params: an example of theta as any pytree. Your functions then take and return that structure.
@@ -70,7 +76,14 @@ def verify(
         check_number("l2", l2, lambda number: number >= 0, "a number, at least 0")
         options = Options.of({"intercept": intercept, "l2": l2, "loss": loss})
         source = Source(
-            X, y, weights=weights, target=target, features=features, missing=missing, intercept=options.intercept
+            X,
+            y,
+            weights=weights,
+            target=target,
+            features=features,
+            missing=missing,
+            intercept=options.intercept,
+            reading=Reading.of(locals()),
         )
         rows = _on_host(source.open(revisited=True), dtype)
         if cost is not None and (l2 or rows.weights is not None or not options.is_squared):
