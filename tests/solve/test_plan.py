@@ -3,7 +3,7 @@
 import pytest
 
 from gradfit.options import Options
-from gradfit.solve.plan import Shape, plans
+from gradfit.solve.plan import Shape, plans, suits_passes
 
 FACTORS = ["cholesky", "qr"]
 
@@ -46,3 +46,8 @@ def test_only_the_default_is_refined(options):
     shape = Shape("dense", 100, 3)
     assert all(plan.refines for plan in plans(shape, Options()))
     assert not any(plan.refines for plan in plans(shape, Options.of(options)))
+
+
+def test_a_huber_fit_forms_its_hessian_only_on_a_moderate_number_of_columns():
+    options = Options.of({"loss": "huber"})
+    assert [suits_passes(Shape("dense", 100, columns), options) for columns in (50, 100_000)] == [True, False]

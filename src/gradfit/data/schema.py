@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -185,18 +185,21 @@ class Omissions:
     rows: int = 0
     cells: Mapping[str, int] = field(default_factory=dict)  # column → its missing cells
     columns: Mapping[str, str] = field(default_factory=dict)  # column → why it was left out
-    readings: Mapping[str, str] = field(default_factory=dict)  # column → how its numbers were read, if not plainly
+    readings: Sequence[str] = ()  # a sentence for each column whose numbers weren't plain
 
     def __add__(self, other: "Omissions") -> "Omissions":
         cells = Counter(self.cells) + Counter(other.cells)
         return Omissions(
-            self.rows + other.rows, dict(cells), {**self.columns, **other.columns}, {**self.readings, **other.readings}
+            self.rows + other.rows,
+            dict(cells),
+            {**self.columns, **other.columns},
+            tuple(dict.fromkeys([*self.readings, *other.readings])),
         )
 
     def notes(self) -> list[str]:
         """One sentence for each thing left out."""
         notes = [f"Left out column {name!r}: {reason}." for name, reason in self.columns.items()]
-        notes += [f"Read column {name!r} as the numbers shown, {how}." for name, how in self.readings.items()]
+        notes += self.readings
         if self.rows:
             causes = ", ".join(f"{count:,} in {name!r}" for name, count in Counter(self.cells).most_common())
             notes.append(f"Left out {counted(self.rows, 'row')} with missing values: {causes}.")

@@ -23,6 +23,7 @@ SPARSE_FACTOR_WORK = 2e9  # rows × columns², below which a sparse matrix is co
 SPARSE_STEP_WORK = 100  # of a factor's operations, that take as long as a sparse step does for each entry
 WORKING_SET_COLUMNS = 256  # with fewer, a working set would soon hold them all
 FACTORED_LASSO_COLUMNS = 1_000  # up to here one factor of tall rows costs less than a working set's several passes
+NEWTON_COLUMNS = 1_000  # past this, forming the Hessian in each pass costs more than the passes that it saves
 PROBE_STEPS = (50, 10_000)  # the least that is worth starting, and the most unless max_steps is higher
 
 
@@ -79,18 +80,18 @@ def suits_a_working_set(shape: Shape, options: Options) -> bool:
 
 
 def suits_passes(shape: Shape, options: Options) -> bool:
-    """In memory, a loss of the user's goes to L-BFGS, which asks less of it. So do columns too many to factor."""
+    """In memory, a loss of the user's goes to L-BFGS, which asks less of it. So do very many columns."""
     if not options.may_take_passes:
         return False
-    return shape.kind == "compressed" or (
-        as_loss(options.loss).is_convex and plans(shape, options)[0].route != "matrix-free"
-    )
+    if shape.kind == "compressed":
+        return True
+    is_narrow = shape.features <= NEWTON_COLUMNS and plans(shape, options)[0].route != "matrix-free"
+    return is_narrow and as_loss(options.loss).is_convex
 
 
 def suits_a_factor(shape: Shape, options: Options) -> bool:
     """For a path, whose many fits share it."""
-    most = FACTORED_LASSO_COLUMNS if options.has_kinks else MAX_FALLBACK_COLUMNS
-    is_narrow = shape.features <= most or (shape.kind != "sparse" and not options.has_kinks)
+    is_narrow = shape.features <= FACTORED_LASSO_COLUMNS or (shape.kind != "sparse" and not options.has_kinks)
     return is_narrow and not options.needs_rows
 
 

@@ -57,7 +57,7 @@ class Table:
         columns = self._selection.features
         spellings: dict[str, dict[str, str]] = {column.name: {} for column in columns}
         shown = {c.name: c.notation.in_words for c in columns + self._selection.targets + self._selection.weights}
-        readings = {name: words for name, words in shown.items() if words}
+        readings = tuple(f"Read column {name!r} as the numbers shown, {how}." for name, how in shown.items() if how)
         pending, total, rows = Omissions(columns=self._selection.left_out, readings=readings), Omissions(), 0
         for chunk, features, targets, weights in self._chunks():
             usable, omissions = complete_rows(chunk, features + targets + weights, self._missing)
