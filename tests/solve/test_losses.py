@@ -279,3 +279,11 @@ def test_a_robust_path_is_scored_by_its_own_loss_and_in_its_own_units():
     found = gradfit.path(X, spoilt, "l2", folds=2, loss="huber")
     assert found.measure == "mean loss"
     assert distance(found.best.coef, gradfit.fit(X, spoilt, loss="huber").coef) < 0.3
+
+
+def test_a_start_that_fits_most_rows_exactly_does_not_trap_the_scale_at_zero():
+    rng = np.random.default_rng(34)
+    A = rng.standard_normal((14, 7))
+    target = A.sum(axis=1) + rng.standard_normal(14) * (rng.random(14) < 0.5)
+    theirs = HuberRegressor(alpha=0.03 * 14, tol=1e-12, max_iter=3_000).fit(A, target)
+    assert gradfit.fit(A, target, loss="huber", l2=0.03).scale == pytest.approx(theirs.scale_, rel=1e-3)

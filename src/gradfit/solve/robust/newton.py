@@ -28,6 +28,9 @@ _FLAT = 1e-11  # of the usual curvature: less is rounding
 _BALANCED = 1e-13  # of the loss's usual slope: a gradient below this is rounding
 _OVERSHOOT = 0.9  # of the slope at a step's start: a steeper rise at its end means that it went too far
 _SCALE_FALL = 10  # the most that σ falls in one step
+_INTERPOLATES = 1e-9  # of y's size: a start with smaller residuals tells nothing of σ
+_FIRST_SCALE = 1e-2  # which then starts at this
+_AT_ITS_BEST = 1e-2  # of σ
 _NO_SCALE = 1e-13  # of y's size: so many rows are then fitted exactly that σ is 0
 _GAIN = 1e-5  # of the cost: a smaller fall is a crawl along a corner
 _PATIENCE = 40  # passes without a gain
@@ -54,15 +57,9 @@ def by_newton(
     if loss.estimates_scale:
         residuals = frame.intercept * point[0] + sample.values @ np.append(point[1:], -1)
         scale = min(float(typical_size(residuals[:, None], None)[0]), frame.y_scale)
-        scale = max(scale, _SCALE_FALL * _NO_SCALE * frame.y_scale)
-    point = np.append(point, scale)
-    here, damping, steps, idle, least_error = (
-        _local(passes, frame, loss, basis, point),
-        0.0,
-        options.steps_done,
-        0,
-        np.inf,
-    )
+        scale = scale if scale > _INTERPOLATES * frame.y_scale else _FIRST_SCALE * frame.y_scale
+    point, steps = np.append(point, scale), options.steps_done
+    here, damping, idle, least_error = _local(passes, frame, loss, basis, point), 0.0, 0, np.inf
     path, gained_cost = [(steps, point[:-1], here.cost)], here.cost
     while True:
         if not np.isfinite(here.cost + here.gradient.sum()):
@@ -80,7 +77,7 @@ def by_newton(
                 path[-1] = (steps, point[:-1], here.cost)
             return frame.result(path, status, error)._replace(scale=point[-1:] if loss.estimates_scale else None)
 
-        direction = _step(here, frame, basis, damping, loss)
+        direction = _guarded_step(here, frame, basis, damping, loss, scale=point[-1])
         if not np.isfinite(direction).all():
             damping, idle = max(10 * damping, _DAMPING[0]), idle - 1
             continue
@@ -88,7 +85,7 @@ def by_newton(
         there = _local(passes, frame, loss, basis, point + basis @ direction)
         has_not_risen = there.cost <= here.cost + 64 * EPS * abs(here.cost)  # one wild outlier can hide any change
         if has_not_risen and there.gradient @ direction <= _OVERSHOOT * abs(here.gradient @ direction):
-            if there.cost < gained_cost - _GAIN * abs(gained_cost):
+            if there.cost < gained_cost - _GAIN * abs(gained_cost) or (basis @ direction)[-1] < -point[-1] / 2:
                 idle, gained_cost = 0, there.cost
             point, here, damping, steps = point + basis @ direction, there, damping / 10, steps + 1
             path.append((steps, point[:-1], here.cost))
@@ -103,6 +100,16 @@ def _basis(frame: Frame, loss: Loss) -> np.ndarray:
     basis = np.pad(frame.basis, ((0, 1), (0, int(loss.estimates_scale))))
     basis[-1, -1] = loss.estimates_scale
     return basis
+
+
+def _guarded_step(here: Local, frame: Frame, basis: np.ndarray, damping: float, loss: Loss, scale: float) -> np.ndarray:
+    """σ falls fast only once θ is at its best for it. Otherwise the steps can jam in the corner at σ = 0."""
+    step = _step(here, frame, basis, damping, loss)
+    if not loss.estimates_scale or -scale / 2 < step[-1] < np.inf:
+        return step
+    held = here._replace(gradient=here.gradient[:-1], hessian=here.hessian[:-1, :-1])
+    alone = _step(held, frame, basis[:, :-1], damping, loss)
+    return step if np.linalg.norm(alone) <= _AT_ITS_BEST * scale else np.append(alone, 0)
 
 
 def _step(here: Local, frame: Frame, basis: np.ndarray, damping: float, loss: Loss) -> np.ndarray:
