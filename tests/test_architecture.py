@@ -11,7 +11,7 @@ LAYERS = [
     {"errors", "limits", "text", "files", "progress", "example", "programs", "linalg", "protocols"},
     {"core"},
     {"penalties"},
-    {"options"},
+    {"options", "option_checks"},
     {"data"},
     {"solve"},
     {"pure"},

@@ -21,7 +21,8 @@ from gradfit.core.sampling import SamplingName
 from gradfit.core.task import StopName
 from gradfit.data.tables.reading import READING_OPTIONS
 from gradfit.model.summary import RobustKind
-from gradfit.options import DEFAULTS, DIRECT, Missing, Precision
+from gradfit.option_checks import DIRECT, Missing
+from gradfit.options import DEFAULTS, Precision
 from gradfit.sklearn import Regressor
 from gradfit.studies.keywords import FitOptions
 

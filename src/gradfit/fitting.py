@@ -23,7 +23,8 @@ from gradfit.data.streams import Stream
 from gradfit.errors import ConvergenceWarning, RankWarning
 from gradfit.job import Job, opened
 from gradfit.model import Model
-from gradfit.options import Columns, Device, MethodName, Missing, Precision, Theta0
+from gradfit.option_checks import Missing
+from gradfit.options import Columns, Device, MethodName, Precision, Theta0
 from gradfit.penalties import Bounds, PerSlope
 from gradfit.protocols import Optimizer, Schedule
 from gradfit.resuming import resumable

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias
 
 import jax
 import numpy as np
@@ -15,7 +14,7 @@ from gradfit.core.arrays import Array, Scalar, as_columns, as_step, namespace
 from gradfit.core.averaging import Averaged
 from gradfit.core.batches import Batches, CountName
 from gradfit.core.checkpoint import Checkpoint
-from gradfit.core.checks import check_choice, check_count, check_number, checked_dtype
+from gradfit.core.checks import checked_dtype
 from gradfit.core.interior import InteriorPoint
 from gradfit.core.losses import LossFunction, LossName, Pinball, as_loss
 from gradfit.core.methods import METHODS, DescentName, Method, Tuning, UsersOptax
@@ -28,29 +27,17 @@ from gradfit.core.start import at_a_resistant_fit
 from gradfit.core.stopping import default_tol
 from gradfit.core.task import Recipe, Settings, StopName
 from gradfit.limits import MAX_HISTORY_VALUES
-from gradfit.penalties import Bounds, PerSlope, as_penalty, check_bounds, check_strength, has_kinks, is_given
+from gradfit.option_checks import DIRECT, DirectName, Missing, check_option
+from gradfit.penalties import Bounds, PerSlope, as_penalty, has_kinks, is_given
 from gradfit.programs import compiled
 from gradfit.protocols import JaxDevice, Optimizer, Schedule
 
-DirectName: TypeAlias = Literal["normal", "qr"]
 MethodName: TypeAlias = DescentName | DirectName
 Theta0: TypeAlias = Literal["zeros", "random"] | Scalar | Sequence[Any]
 Columns: TypeAlias = str | int | Sequence[str | int]
-Missing: TypeAlias = Literal["drop", "raise"]
 Device: TypeAlias = Literal["cpu", "gpu"] | JaxDevice
 Precision: TypeAlias = Literal["float64", "float32"] | type | np.dtype[Any]
 
-DIRECT = get_args(DirectName)
-_CHOICES = {
-    "precondition": get_args(PreconditionName),
-    "count": get_args(CountName),
-    "sampling": get_args(SamplingName),
-    "stop": get_args(StopName),
-    "intercept": (True, False),
-    "standardize": (True, False),
-    "compress": (True, False),
-    "missing": get_args(Missing),
-}
 _HISTORY_POINTS = 6_000  # more than a figure can show
 DEFAULT_BATCH = 256  # large enough to keep a core busy; small data gets four batches instead
 _MOST_STEPS = 2**31 - 1
@@ -103,7 +90,7 @@ class Options:
         if not given:
             return _ALL_DEFAULTS
         for name, value in given.items():
-            _check(name, value)
+            check_option(name, value)
         options = cls(**given)
         options._check_combination()
         return options
@@ -379,41 +366,6 @@ def chosen(arguments: Mapping[str, Any]) -> dict[str, Any]:
 def _is_chosen(name: str, value: Any) -> bool:
     default = DEFAULTS[name]
     return value is not None and not (type(value) is type(default) and value == default)
-
-
-def _check(name: str, value: Any) -> None:
-    if name in _CHOICES:
-        check_choice(name, value, _CHOICES[name])
-    elif name == "method" and not (hasattr(value, "init") and hasattr(value, "update")):
-        check_choice(name, value, ("auto", *METHODS, *DIRECT), " or an optax transformation such as optax.adam(0.1)")
-    elif name == "theta0" and isinstance(value, str):
-        check_choice(name, value, ("zeros", "random"), " or an array")
-    elif name == "learning_rate" and not callable(value):
-        check_number(name, value, lambda rate: rate > 0, "a positive number")
-    elif name == "momentum":
-        check_number(name, value, lambda momentum: 0 <= momentum < 1, "at least 0 and below 1")
-    elif name in ("l1", "l2"):
-        check_strength(name, value)
-    elif name == "bounds":
-        check_bounds(value)
-    elif name == "tol":
-        check_number(name, value, lambda number: number >= 0, "a number, at least 0")
-    elif name in ("max_steps", "batch_size", "history", "average") and not isinstance(value, bool):
-        check_count(name, value, {"max_steps": 0, "batch_size": 1, "history": 4, "average": 1}[name])
-    elif name == "seed":
-        key_words(value)
-    elif name == "dtype":
-        checked_dtype(value)
-    elif name == "loss" and not as_loss(value).is_convex:
-        _check_loss(value)
-
-
-def _check_loss(loss: LossFunction | Any) -> None:
-    residuals = jax.ShapeDtypeStruct((3, 2), np.float32)
-    with suppress(jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError):
-        if jax.eval_shape(loss, residuals).shape == residuals.shape:
-            return
-    raise ValueError("loss must be written with jax.numpy, and return one value for each residual")
 
 
 def _as_array(value: Any, dtype: DTypeLike) -> Array:

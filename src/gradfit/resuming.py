@@ -9,7 +9,8 @@ import numpy as np
 from gradfit.core.checks import Arguments
 from gradfit.core.seeds import as_integer
 from gradfit.model import Model
-from gradfit.options import DEFAULTS, DIRECT
+from gradfit.option_checks import DIRECT
+from gradfit.options import DEFAULTS
 
 _DEFINE_THE_RUN = (
     *(

@@ -24,7 +24,8 @@ from gradfit.data.tables import Table, is_table
 from gradfit.data.tables.cells import label
 from gradfit.data.tables.reading import Reading
 from gradfit.data.tables.series import holds_numbers, is_series, separate_names
-from gradfit.options import Columns, Missing
+from gradfit.option_checks import Missing
+from gradfit.options import Columns
 
 Data: TypeAlias = Rows | Stream | Compressed
 DataLike: TypeAlias = ArrayLike | os.PathLike[str] | Iterable[Any] | Compressed | Rows  # what a user may pass as X

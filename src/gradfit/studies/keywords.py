@@ -12,7 +12,8 @@ from gradfit.core.seeds import Seed
 from gradfit.core.task import StopName
 from gradfit.data.sources import ValidationLike
 from gradfit.model import Model
-from gradfit.options import Columns, Device, MethodName, Missing, Precision, Theta0
+from gradfit.option_checks import Missing
+from gradfit.options import Columns, Device, MethodName, Precision, Theta0
 from gradfit.penalties import Bounds, PerSlope
 from gradfit.protocols import Optimizer, Schedule
 

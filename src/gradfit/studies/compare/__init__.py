@@ -13,7 +13,8 @@ from gradfit.data.sources import DataLike
 from gradfit.data.synthetic_data import Synthetic
 from gradfit.data.tables.reading import READING_OPTIONS
 from gradfit.fitting import fit
-from gradfit.options import DEFAULTS, DIRECT, MethodName, Options
+from gradfit.option_checks import DIRECT
+from gradfit.options import DEFAULTS, MethodName, Options
 from gradfit.penalties import has_kinks
 from gradfit.protocols import Optimizer
 from gradfit.studies.compare.contestant import Contestant

@@ -20,7 +20,8 @@ from gradfit.data.sources import DataLike, Source
 from gradfit.data.tables import is_table
 from gradfit.data.tables.reading import Reading
 from gradfit.limits import MAX_DENSE_VALUES
-from gradfit.options import Columns, Missing, Options, Precision
+from gradfit.option_checks import Missing
+from gradfit.options import Columns, Options, Precision
 from gradfit.studies.verify.checks import Checker
 from gradfit.studies.verify.examination import Examination, broadcast_diagnosis
 from gradfit.studies.verify.functions import ByHand, UsersFunction, failure
