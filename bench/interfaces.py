@@ -13,7 +13,7 @@ import pandas as pd
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from matplotlib.figure import Figure
-from sklearn.linear_model import HuberRegressor, LinearRegression, Ridge
+from sklearn.linear_model import LinearRegression, Ridge
 
 import gradfit
 import gradfit.plot
@@ -68,9 +68,6 @@ def _fits(X, y):
             lambda: gradfit.fit(X, y, weights=weights, l2=0.1).theta,
             "`Ridge`",
             lambda: peers.theta_of(Ridge(0.1 * weights.sum()).fit(X, y, weights)),
-        ),
-        "fit, Huber": Job(
-            lambda: gradfit.fit(X, y, loss="huber"), "`HuberRegressor`", lambda: HuberRegressor().fit(X, y), agree=False
         ),
         "fit, frame with text": Job(
             lambda: gradfit.fit(frame, target="y").theta,

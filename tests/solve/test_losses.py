@@ -126,7 +126,8 @@ def test_descend_fits_a_quantile_with_a_ridge():
     model = gradfit.fit(X, np.c_[y, 100 * y], loss="absolute", l2=0.1)
     with jax.enable_x64(True):
         result = gradfit.descend(X, np.c_[y, 100 * y], loss="absolute", l2=0.1)
-    assert distance(result.theta, model.theta) < 1e-9
+    assert distance(result.theta[1:], model.coef) < 1e-9  # the second intercept is a median of an even count
+    assert float(result.cost) == pytest.approx(model.cost, rel=1e-12)
     residuals, design = model.predict(X)[:, 0] - y, np.c_[np.ones(240), X]
     is_exact = abs(residuals) < 1e-9
     rest = design[~is_exact].T @ np.sign(residuals[~is_exact]) + 240 * 0.1 * np.append(0, model.coef[:, 0])

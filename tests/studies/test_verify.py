@@ -270,9 +270,10 @@ def test_the_command_takes_it_all_and_prints_json(tmp_path, monkeypatch, capsys)
     Path("mine.py").write_text(
         "import numpy as np\nprint('loading')\nparams = {'w': np.zeros(1)}\n"
         "def gradient(p, X, y):\n    return {'w': X.T @ np.clip(X @ p['w'] - y, -1, 1) / len(y)}\n"
+        "import gradfit\nloss = gradfit.huber(1)\n"
         "def hessian(p, X, y):\n    return X.T @ ((abs(X @ p['w'] - y) <= 1)[:, None] * X) / len(y)\n"
     )
-    command = ["verify", "--no-intercept", "--loss", "huber", "--json", "--plot", "v.png"]
+    command = ["verify", "--no-intercept", "--loss", "mine.py:loss", "--json", "--plot", "v.png"]
     command += [word for name in ("gradient", "hessian", "params") for word in (f"--{name}", f"mine.py:{name}")]
     assert (main(command), json.loads(capsys.readouterr().out)["ok"], Path("v.png").exists()) == (0, True, True)
     assert main([*command, "--l2", "0.5"]) == 1

@@ -39,7 +39,7 @@ def finalise(result: Result, floor: Scalar, tol: Scalar) -> Result:
     code = xp.where(
         xp.isfinite(result.theta).all(), result.status.code, DIVERGED
     )  # it may overflow in the user's units
-    error = xp.where(code == DIVERGED, result.error, xp.maximum(result.error, floor))
+    error = xp.where(code == DIVERGED, result.error, xp.maximum(result.error, xp.where(xp.isnan(floor), xp.inf, floor)))
     code = xp.where((code == CONVERGED) & ~(error < tol), STALLED, code)
     return result._replace(error=error, status=Status(code))
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from gradfit.core import validation
-from gradfit.core.arrays import Array, absolute
+from gradfit.core.arrays import Array, Scalar, absolute
 from gradfit.core.methods import Method, Tuning
 from gradfit.core.objective import Objective, Point
 from gradfit.core.result import CONVERGED, COST_CHANGE, DIVERGED, MAX_STEPS, RUNNING, STALLED, VALIDATION
@@ -90,7 +90,7 @@ def judge(
         estimate = (point, error)
         point, error = jax.lax.cond(is_ending, lambda: with_error(objective.at(point.phi), True), lambda: estimate)
 
-    least_fall = 0 if objective.loss.is_quadratic else CRAWL
+    least_fall = 0.0 if objective.loss.is_quadratic else jnp.where(jnp.isinf(error), CRAWL, 0)
     verdict = _remembering(before, step, point, previous, error, change, least_fall)
     diverged = _has_diverged(method, objective, tuning, point, verdict, exhausted)
     if not objective.loss.is_quadratic:
@@ -125,7 +125,7 @@ def _has_settled(method: Method, tol: Array, step: Array, change: Array, error: 
 
 
 def _remembering(
-    before: Verdict, step: Array, point: Point, previous: Point, error: Array, change: Array, least_fall: float
+    before: Verdict, step: Array, point: Point, previous: Point, error: Array, change: Array, least_fall: Scalar
 ) -> Verdict:
     cost, has_gained = point.costs.sum(), error < GAIN * before.best_error
     return before._replace(

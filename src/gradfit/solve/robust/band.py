@@ -25,7 +25,7 @@ _LARGEST_BAND_VALUES = 2**27  # 1 GB, that ties may widen it to
 _NARROW_ROWS = 3_500  # in the band after Newton steps, at least
 _BLOCK_VALUES = 2 * CACHE_VALUES
 _TIE = 1e-9  # of y's size: a smaller residual is on the fit
-_MOST_ROUNDS = 30
+_USUAL_ROUNDS, _MOST_ROUNDS = 3, 30
 
 
 def sample_size(rows: int, parameters: int) -> int:
@@ -78,10 +78,11 @@ def by_bands(passes: Passes, frame: Frame, sample: Subset, options: Options) -> 
             cost, crossed = _check(passes, frame, loss, band, point)
             if not crossed:
                 return frame.result([*path, (steps, point, cost)], int(result.status.code), float(result.error))
-            share *= 1 if len(path) < 3 else 2
+            share *= 1 if len(path) < _USUAL_ROUNDS else 2
         else:
             narrower = 2 * _STANDARD_ERRORS * math.sqrt(variance * share / most)
-            if narrower > share / 2:  # what overflows is ties
+            is_tied = band.width <= 2 * _TIE * frame.y_scale
+            if is_tied or narrower > share / 2 or len(path) > _USUAL_ROUNDS:  # no narrower band would fit
                 most = min(4 * most, max(_LARGEST_BAND_VALUES // parameters, most))
             share = min(share, narrower)
     return frame.result(path, STALLED, np.inf)
