@@ -78,6 +78,15 @@ def test_rows_that_are_not_compressed_give_the_same_path(monkeypatch):
     assert np.flatnonzero(expected.theta[0]).tolist() == [1]
 
 
+@pytest.mark.parametrize("options", [{}, {"bounds": (-1, None), "intercept": False}])
+def test_slopes_on_the_verge_of_entering_are_exactly_zero(options):
+    for seed in range(20):
+        random = np.random.default_rng(seed)
+        X = random.normal(size=(200, 12)) * random.lognormal(size=12) + 3 * random.normal(size=12)
+        y = X @ random.normal(size=12) + random.normal(size=200)
+        assert not gradfit.path(X, y, l1=np.append(0, np.ones(11)), **options).theta[0, 2:].any()
+
+
 @pytest.mark.parametrize("intercept", [True, False])
 def test_a_column_of_a_table_can_hold_the_labels(intercept):
     options = {"target": "y", "values": [0.01, 0.1], "intercept": intercept}

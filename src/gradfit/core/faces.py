@@ -52,7 +52,8 @@ def propose(model: Quadratic, kinks: Kinks, may_release: Array) -> Proposal:
     is_pulled = ~is_free & (pull > noise)
     released = _strongest(jnp.where(is_pulled, pull, 0), jnp.maximum(is_free.sum(), _LEAST_RELEASED))
     moves = may_release & released.any() & (is_free | released)
-    start = jnp.where(moves, kinks.proximal(phi - gradient / greatest, 1 / greatest), phi)
+    fallback = kinks.proximal(phi - gradient / greatest, 1 / greatest)
+    start = jnp.where(moves, fallback, phi)
 
     on_face = kinks.is_free(start)
     slope = jnp.where(on_face, gradient + hessian @ (start - phi) + kinks.l1 * jnp.sign(start), 0)
@@ -64,15 +65,20 @@ def propose(model: Quadratic, kinks: Kinks, may_release: Array) -> Proposal:
     room = jnp.where(step != 0, (edge - start) / step, jnp.inf)
     is_whole = room.min() >= 1
 
+    def whole_step() -> Array:
+        """A parameter that ends within rounding of a kink goes onto it, since nothing could pull it off again."""
+        end = jnp.clip(start + step, lower, upper)
+        nearest = jnp.where(end - lower < upper - end, lower, upper)
+        return jnp.where(on_face & (abs(end - nearest) * hessian.diagonal() < noise), nearest, end)
+
     def best_cut() -> Array:
         shares = jnp.append(jnp.array(_SHARES, phi.dtype), jnp.minimum(room.min(), 1))[:, None]
         points = jnp.where(room <= shares, edge, start + shares * step)
         changes = (points - start) @ slope + ((points - start) @ hessian * (points - start)).sum(axis=1) / 2
         return points[jnp.where(changes.min() < 0, changes.argmin(), len(_SHARES))]
 
-    proposed = jax.lax.cond(is_whole, lambda: jnp.clip(start + step, lower, upper), best_cut)
+    proposed = jax.lax.cond(is_whole, whole_step, best_cut)
     distance = jnp.where((is_pulled & ~moves).any(), jnp.inf, phi - start - step)
-    fallback = kinks.proximal(phi - gradient / greatest, 1 / greatest)
     return Proposal(proposed, fallback, distance, is_whole)
 
 

@@ -27,6 +27,7 @@ _VALUES = 100
 _L1_RANGE, _WIDE_L1_RANGE = 1e-3, 1e-2  # with no more rows than columns, a lower penalty only interpolates
 _RIDGE_MARGIN = 1e3  # past the curvature at either end, where the penalty does everything or nothing
 _BEYOND_ANY = 1e30  # l1
+_NULL_FIT_ERROR = 1e-9  # the highest l1 is this much higher, so that an inexact pull frees no slope there
 
 
 class Fits(NamedTuple):
@@ -84,7 +85,8 @@ class Fitter:
         assert kinks is not None
         pull = kinks._replace(l1=np.zeros_like(kinks.l1)).pull(theta[1:], gradient + l2 * theta[1:])
         ratios = np.divide(pull, kinks.l1, out=np.zeros_like(pull), where=(kinks.l1 > 0) & (theta[1:] == 0))
-        return float(ratios.max()) if ratios.max() > 0 else 1.0
+        margin = _NULL_FIT_ERROR if theta.any() else 0
+        return float(ratios.max()) * (1 + margin) if ratios.max() > 0 else 1.0
 
     def _null_fit(self, data: Rows | Compressed, options: Options) -> np.ndarray:
         """With every penalised slope as near to 0 as it may be. The squared loss needs no intercept for this."""
