@@ -118,6 +118,8 @@ def test_the_score_is_r_squared_on_any_source():
         assert model.score(*source) == pytest.approx(r2_score(other[1], model.predict(other[0])))
     model, some = gradfit.fit(FRAME, target="y"), FRAME[LABELS > 0].assign(w=np.arange(150))
     assert model.score(some, weights="w") == pytest.approx(r2_score(some.y, model.predict(some), sample_weight=some.w))
+    for chunks in ([some], [(some[["g", "x"]], some.y)], [(some[["g", "x"]][:70], some.y[:70]), some[70:]]):
+        assert model.score(chunks) == pytest.approx(r2_score(some.y, model.predict(some)))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import operator
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -22,7 +22,7 @@ from gradfit.data.streams import Stream
 from gradfit.data.synthetic_data import Synthetic
 from gradfit.data.tables import Table, is_table
 from gradfit.data.tables.cells import label
-from gradfit.data.tables.reading import Reading
+from gradfit.data.tables.reading import USUAL_READING, Reading
 from gradfit.data.tables.series import holds_numbers, is_series, separate_names
 from gradfit.option_checks import Missing
 from gradfit.options import Columns
@@ -44,7 +44,8 @@ class Source:
     missing: Missing | None = None
     device: Any = None
     intercept: bool = True
-    reading: Reading = field(default_factory=Reading)
+    reading: Reading = USUAL_READING
+    like: Schema | None = None  # a model's: a table is then read in its columns, by its rules
 
     def open(self, revisited: bool = False, may_arrive: bool = False, may_reread: bool = False) -> Data:
         """`revisited` asks for rows in memory. With `may_arrive` or `may_reread`, many rows stay a stream."""
@@ -60,44 +61,26 @@ class Source:
             stream = Stream(self._table_rows, rereadable=True)
         elif self.y is not None:
             self._refuse("arrays", "target", "features")
-            if self.reading != Reading():
+            if self.reading != USUAL_READING:
                 raise ValueError("categorical, exclude, na, encoding and sheet apply only to tables, not to arrays")
             return self._array_rows()
         elif hasattr(self.X, "shape") or is_sparse(self.X) or not isinstance(self.X, Iterable):
             raise ValueError("y is missing: X alone must be a file, a data frame, (X, y) chunks or compressed data")
         else:
             self._refuse("chunks, which carry their own as (X, y, weights)", "weights")
-            stream = Stream(self._chunk_rows, rereadable=not isinstance(self.X, Iterator))
-            if isinstance(
-                self.X, Synthetic
-            ):  # every pass makes it on the same device, since each rounds in its own way
-                made_there = replace(self, device=self.device or default_device())
-                stream = Stream(made_there._chunk_rows, rereadable=True, total=self.X.rows)
+            stream = self._chunk_stream()
         if not revisited:
             whole = stream.whole_if_small()
-            return stream if whole is None else whole
-        if may_arrive:
+        elif may_arrive:
             whole = stream.whole_if_moderate() if stream.rereadable else None
-            return stream if whole is None else whole
-        if not stream.rereadable:
+        elif stream.rereadable:
+            whole = stream.whole_if_small() if may_reread else stream.load()
+        else:
             raise ValueError(
                 "this needs more than one pass over the rows, and an iterator can be read only once; "
                 "pass arrays, a file or a list of chunks"
             )
-        whole = stream.whole_if_small() if may_reread else stream.load()
         return stream if whole is None else whole
-
-    def like(self, schema: Schema | None) -> "Source":
-        """A table is then read in a model's columns, by its rules."""
-        if schema is None or isinstance(self.X, Compressed) or not (self.is_table or self.y is None):
-            return self
-        levels = tuple(column.name for column in schema.features if column.kind == "text")
-        return replace(
-            self,
-            features=[column.name for column in schema.features],
-            target=schema.targets if self.y is None else None,
-            reading=self.reading._replace(categorical=levels, exclude=(), na=schema.na),
-        )
 
     @property
     def is_table(self) -> bool:
@@ -113,15 +96,19 @@ class Source:
 
     def _table_rows(self) -> Iterator[Rows]:
         source = self.X.to_frame(label(self.X.name) or "x1") if is_series(self.X) else self.X
-        missing = self.missing or "drop"
+        target, features, reading = self.target, self.features, self.reading
+        if self.like is not None:
+            target, features = self.like.targets if self.y is None else None, [each.name for each in self.like.features]
+            levels = tuple(column.name for column in self.like.features if column.kind == "text")
+            reading = reading._replace(categorical=levels, exclude=(), na=self.like.na)
         table = Table(
             source,
             y=self.y,
-            target=self.target,
-            features=self.features,
+            target=target,
+            features=features,
             weights=self.weights,
-            missing=missing,
-            reading=self.reading,
+            missing=self.missing or "drop",
+            reading=reading,
         )
         for X, y, weights, schema, omissions, precision in table:
             weights = None if weights is None else weights.reshape(-1, 1)
@@ -129,6 +116,12 @@ class Source:
                 X, y, weights, schema=schema, omissions=omissions, device=self.device, given_precision=precision
             )
             yield rows if self.intercept else rows.recoded(schema.without_intercept())
+
+    def _chunk_stream(self) -> Stream:
+        if not isinstance(self.X, Synthetic):
+            return Stream(self._chunk_rows, rereadable=not isinstance(self.X, Iterator))
+        made_there = replace(self, device=self.device or default_device())  # for every pass: each rounds in its own way
+        return Stream(made_there._chunk_rows, rereadable=True, total=self.X.rows)
 
     def _chunk_rows(self) -> Iterator[Rows]:
         is_synthetic = isinstance(self.X, Synthetic)

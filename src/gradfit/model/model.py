@@ -134,7 +134,7 @@ class Model(Fitted):
         Args:
             All are as for `fit`. A table needs the model's columns, and its incomplete rows are left out.
         """
-        source = Source(X, y, weights, reading=Reading.of({"encoding": encoding, "sheet": sheet})).like(self.schema)
+        source = Source(X, y, weights, reading=Reading.of({"encoding": encoding, "sheet": sheet}), like=self.schema)
         with own_settings():
             return self._as_theta(r_squared(as_columns(self.theta), self.schema, source.open())[None])[0]
 

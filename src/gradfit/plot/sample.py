@@ -42,11 +42,9 @@ def read(model: Model, X: Any, y: Any, weights: Any, basis: np.ndarray | None = 
     """A uniform sample of the rows. With a basis for the slopes, all of them are also compressed in it."""
     if model.schema and is_series(X) and len(model.schema.features) == 1:
         X = X.to_frame(model.schema.features[0].name)  # as in `predict`, its own name doesn't matter
-    source = Source(X, y, weights, missing="drop")
+    source = Source(X, y, weights, missing="drop", like=model.schema)
     if is_table(X):  # as the fit read it
-        source = replace(source, reading=Reading.of(model.checkpoint.arguments if model.checkpoint else {})).like(
-            model.schema
-        )
+        source = replace(source, reading=Reading.of(model.checkpoint.arguments if model.checkpoint else {}))
     data = source.open()
     if isinstance(data, Compressed):
         raise ValueError("plots need the rows, which compressed data doesn't hold")

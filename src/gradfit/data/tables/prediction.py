@@ -11,14 +11,13 @@ from gradfit.data.tables.cells import Chunk, Reader, TextCells, label
 from gradfit.data.tables.columns import batch_rows, complete_rows, detect_kinds, matrix, read_columns
 from gradfit.data.tables.formats import column_names, listing, locate, open_readers
 from gradfit.data.tables.kinds import refuse
-from gradfit.data.tables.reading import Reading
+from gradfit.data.tables.reading import USUAL_READING, Reading
 
 Unseen: TypeAlias = Literal["raise", "nan"]
-_AS_USUAL = Reading()
 
 
 def read_features(
-    source: Any, schema: Schema, reading: Reading = _AS_USUAL, unseen: Unseen = "raise"
+    source: Any, schema: Schema, reading: Reading = USUAL_READING, unseen: Unseen = "raise"
 ) -> Iterator[np.ndarray]:
     """X in a fitted model's schema: one row for each row of the source, all NaN where a cell is missing."""
     reading, used = reading._replace(na=schema.na), [column for column in schema.features if column.terms]

@@ -39,5 +39,8 @@ class Reading(NamedTuple):
         return MISSING if self.na is None else self.na
 
 
+USUAL_READING = Reading()
+
+
 def as_names(given: Any) -> list[str] | None:
     return None if given is None else [label(name) for name in ([given] if np.isscalar(given) else given)]

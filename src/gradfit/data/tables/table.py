@@ -14,15 +14,13 @@ from gradfit.data.tables.formats import column_names, data_names, is_frame, list
 from gradfit.data.tables.frames import Frame
 from gradfit.data.tables.integers import IntegerWatch
 from gradfit.data.tables.kinds import as_numbers, refuse
-from gradfit.data.tables.reading import Reading, as_names
+from gradfit.data.tables.reading import USUAL_READING, Reading, as_names
 from gradfit.data.tables.selection import Request, select
 from gradfit.data.tables.series import separate_names
 from gradfit.data.tables.text import TextFile
 from gradfit.data.tables.totals import refusing_sums
 from gradfit.errors import EmptyTableError
 from gradfit.limits import MAX_LEVELS
-
-_AS_USUAL = Reading()
 
 
 class Table:
@@ -37,7 +35,7 @@ class Table:
         features: Any = None,
         weights: Any = None,
         missing: str = "drop",
-        reading: Reading = _AS_USUAL,
+        reading: Reading = USUAL_READING,
     ) -> None:
         if y is not None and target is not None:
             raise ValueError("give either y or target, not both")
