@@ -166,7 +166,8 @@ def opened(X: Any, y: Any, arguments: Mapping[str, Any]) -> Iterator[Job]:
 
 
 def _job(X: Any, y: Any, arguments: Mapping[str, Any]) -> Job:
-    options, data = _open(X, y, arguments)
+    options = Options.of(arguments)
+    data = _open(X, y, options, arguments)
     job = Job(options, data, data if isinstance(data, Rows) else None, chosen(arguments), _open_validation(options))
     if isinstance(data, Rows) or options.is_batched:
         return job
@@ -181,10 +182,11 @@ def _job_across_hosts(X: Any, y: Any, arguments: Mapping[str, Any]) -> Job:
     opened_share: list[Rows | Stream | None] = []
 
     def parts() -> Iterator[Compressed]:  # lazy, so that every kind of bad input reaches the other processes
-        hosts.refuse_unshared(Options.of(arguments), Options.of(arguments).may_take_passes)
+        options = Options.of(arguments)
+        hosts.refuse_unshared(options, options.may_take_passes)
         with suppress(EmptyTableError):  # a process may bring no rows
             if X is not None:
-                options, data = _open(X, y, arguments)
+                data = _open(X, y, options, arguments)
                 yield from compressed_parts(data, options.progress)
                 opened_share.append(None if isinstance(data, Compressed) else data)
 
@@ -195,10 +197,9 @@ def _job_across_hosts(X: Any, y: Any, arguments: Mapping[str, Any]) -> Job:
     )
 
 
-def _open(X: Any, y: Any, arguments: Mapping[str, Any]) -> tuple[Options, Data]:
-    options = Options.of(arguments)
+def _open(X: Any, y: Any, options: Options, arguments: Mapping[str, Any]) -> Data:
     refuse_tracers(X, y, *(value for value in arguments.values() if value is not None))
-    return options, open_data(X, y, options, options.needs_rows, may_stream=True)
+    return open_data(X, y, options, options.needs_rows, may_stream=True)
 
 
 def open_data(X: Any, y: Any, options: Options, revisited: bool, may_stream: bool = False) -> Data:
@@ -225,8 +226,8 @@ def _open_validation(options: Options) -> Validation:
     if isinstance(given, tuple) and len(given) in (2, 3):
         source = replace(source, **dict(zip(("X", "y", "weights"), given, strict=False)))
     if source.is_table:
-        source = replace(source, features=options.features, target=options.target if source.y is None else None)
-        source = replace(source, reading=Reading.of(vars(options)))
+        target = options.target if source.y is None else None
+        source = replace(source, features=options.features, target=target, reading=Reading.of(vars(options)))
         if source.weights is None and np.isscalar(options.weights):
             source = replace(source, weights=options.weights)
     try:

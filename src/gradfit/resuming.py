@@ -12,23 +12,9 @@ from gradfit.model import Model
 from gradfit.option_checks import DIRECT
 from gradfit.options import DEFAULTS
 
-_DEFINE_THE_RUN = (
-    *(
-        "intercept",
-        "l1",
-        "l2",
-        "bounds",
-        "standardize",
-        "loss",
-        "method",
-        "precondition",
-        "batch_size",
-        "count",
-        "sampling",
-        "average",
-    ),
-    *("compress", "seed", "stop"),
-)
+_DEFINE_THE_PROBLEM = ("intercept", "l1", "l2", "bounds", "standardize", "loss")
+_DEFINE_THE_STEPS = ("method", "precondition", "compress", "batch_size", "count", "sampling", "average", "seed")
+_DEFINE_THE_RUN = (*_DEFINE_THE_PROBLEM, *_DEFINE_THE_STEPS, "stop")
 
 
 def resumable(function: Callable[Arguments, Model]) -> Callable[Arguments, Model]:

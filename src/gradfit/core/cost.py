@@ -40,3 +40,8 @@ def costs(theta: Array, problem: Problem, loss: Loss = SQUARED) -> Array:
 
 def total_cost(theta: Array, problem: Problem, loss: Loss = SQUARED) -> Array:
     return costs(theta, problem, loss).sum()
+
+
+def residual_scale(theta: Array, problem: Problem, loss: Loss) -> Array:
+    """Huber's σ, for each target."""
+    return loss.scale(predictions(theta, problem.X, problem.ones) - problem.y, problem.weights, problem.total_weight)

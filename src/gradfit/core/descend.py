@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from gradfit.core import loop
 from gradfit.core.arrays import EPS, Array, epsilon, namespace, with_fallback
-from gradfit.core.cost import Problem, predictions, total_cost
+from gradfit.core.cost import Problem, residual_scale, total_cost
 from gradfit.core.error import finalise, rounding_error
 from gradfit.core.factor import Factor, by_cholesky, by_qr, uncorrected_error
 from gradfit.core.history import History
@@ -136,10 +136,7 @@ def solve_unrolled(
 def _at(theta: Array, result: Result, problem: Problem, recipe: Recipe) -> Result:
     """With all that follows from θ worked out again, so that it has θ's derivatives."""
     result = result._replace(theta=theta, cost=total_cost(theta, problem, recipe.loss))
-    if not recipe.loss.estimates_scale:
-        return result
-    residuals = predictions(theta, problem.X, problem.ones) - problem.y
-    return result._replace(scale=recipe.loss.scale(residuals, problem.weights, problem.total_weight))
+    return result._replace(scale=residual_scale(theta, problem, recipe.loss)) if recipe.loss.estimates_scale else result
 
 
 def _solved_as_a_constant(

@@ -99,23 +99,23 @@ def flatness(model: Quadratic, kinks: Kinks) -> tuple[Array, Array]:
     One that is held counts too if it is on the verge of being pulled off its kink.
     """
 
-    def of_front(root: Array, damping: Array, scale: Array) -> Array:
+    def of_front(root: Array, damping: Array, scale: Array) -> tuple[Array, Array]:
         half = solve_triangular(root, jnp.eye(len(root), dtype=root.dtype), lower=True)
         is_dependent = (root.diagonal() ** 2 < _DEPENDENT * damping)[:, None]
-        is_flat = damping * (jnp.where(is_dependent, half, 0) ** 2).sum(axis=0) > _TAKES_PART
-        return jnp.where(is_flat, -1, 1) * (1 + (jnp.where(is_dependent, 0, half) ** 2).sum(axis=0))
+        flat, curved = jnp.where(is_dependent, half, 0), jnp.where(is_dependent, 0, half)
+        return damping * (flat**2).sum(axis=0), (curved**2).sum(axis=0)
 
     may_move = kinks.is_free(model.phi) | (kinks.pull(model.phi, model.gradient) >= -_noise(model).sum())
-    found = _factored(of_front, model.hessian, may_move)  # one vector: the sign says flat, and the size how curved
-    return found < 0, jnp.linalg.norm(jnp.maximum(jnp.abs(found) - 1, 0))
+    flat_shares, inverse_curvatures = _factored(of_front, model.hessian, may_move)
+    return flat_shares > _TAKES_PART, jnp.linalg.norm(inverse_curvatures)
 
 
-def _factored(use: Callable[..., Array], hessian: Array, on_face: Array, *vectors: Array) -> Array:
-    """`use` gets the Cholesky factor of the face's scaled Hessian, moved to the front, and gives a vector."""
+def _factored(use: Callable[..., Any], hessian: Array, on_face: Array, *vectors: Array) -> Any:
+    """`use` gets the Cholesky factor of the face's scaled Hessian, moved to the front, and gives vectors."""
     on_face, count = on_face & (hessian.diagonal() != 0), len(on_face)
     sizes = [size for size in _SIZES if 1.5 * size < count and count > 3 * _SIZES[0]] + [count]
 
-    def at_size(size: int) -> Array:
+    def at_size(size: int) -> Any:
         front: Any = slice(None) if size == count else jnp.nonzero(on_face, size=size, fill_value=0)[0]
         is_used = on_face if size == count else jnp.arange(size) < on_face.sum()
         scale = jnp.where(is_used, reciprocal(jnp.sqrt(abs(hessian.diagonal()[front]))), 0)
@@ -123,7 +123,7 @@ def _factored(use: Callable[..., Array], hessian: Array, on_face: Array, *vector
         damping = _DAMPING * epsilon(hessian) * jnp.maximum(abs(scaled).sum(axis=1).max(), 1)
         root = jax.lax.linalg.cholesky(scaled + jnp.diag(jnp.where(is_used, damping, 1)), symmetrize_input=False)
         found = use(root, damping, scale, *(vector[front] for vector in vectors))
-        return jnp.zeros_like(hessian[0]).at[front].add(jnp.where(is_used, found, 0))
+        return jax.tree.map(lambda each: jnp.zeros_like(hessian[0]).at[front].add(jnp.where(is_used, each, 0)), found)
 
     return jax.lax.switch((jnp.array(sizes) < on_face.sum()).sum(), [partial(at_size, size) for size in sizes])
 

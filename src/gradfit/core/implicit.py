@@ -28,7 +28,7 @@ def _its_derivative(primals: tuple[Array, Any], tangents: tuple[Array, Any]) -> 
 
 
 def on_its_face(theta: Array, problem: Problem, loss: Loss, solve: Callable[[Array], Array], valid: Array) -> Array:
-    """The same under a penalty with kinks: a slope at a kink follows it, and the others keep their gradient at 0."""
+    """θ unchanged, but differentiable: a slope at a kink follows it, and the others keep their gradient at 0."""
     kinks = problem.penalty.kinks
     assert kinks is not None
     slopes = theta[1:]

@@ -24,7 +24,7 @@ _DAMPING = 16  # in units of eps. It keeps the step finite where the optimum is 
 _LEAST_COST = 1e-4  # in y's typical size: a perfect fit has no cost for the gap to be relative to
 
 
-class Rows(NamedTuple):
+class Slacks(NamedTuple):
     """For one target. All are positive, and at the optimum each pair's product is 0."""
 
     excess: Array  # the residual is excess − shortfall
@@ -36,7 +36,7 @@ class Rows(NamedTuple):
 class InteriorMemory(NamedTuple):
     design: Array  # in φ's coordinates, transposed
     ridge: Array  # the penalty's Hessian there
-    rows: Rows  # each (k, m)
+    slacks: Slacks  # each (k, m)
     last_step: Array
     gap: Array  # (k,)
     imbalance: Array  # of the dual values
@@ -59,12 +59,12 @@ class InteriorPoint(Method):
         design = predictions(basis, problem.X, problem.ones).T
         residual = phi.T @ design - problem.y.T
         size = jnp.clip(typical_size(residual.T, problem.weights), _LEAST_COST, 1)[:, None]
-        rows = _centred(residual, size, loss.over + loss.under)
+        slacks = _centred(residual, size, loss.over + loss.under)
         ridge = basis.T @ problem.penalty.gradient(basis)
         return InteriorMemory(
             design,
             ridge,
-            rows,
+            slacks,
             last_step=jnp.ones_like(phi),
             gap=jnp.ones_like(phi[0]),
             imbalance=jnp.ones_like(phi[0]),
@@ -74,9 +74,9 @@ class InteriorPoint(Method):
         # In units of y, the loss shrinks once and the penalty twice.
         ridges = memory.ridge * objective.unit[:, None, None]
         each = partial(_step, _pinball(objective), memory.design, _shares(objective))
-        arguments = (ridges, objective.problem.y.T, point.phi.T, memory.rows)
-        phi, rows, step, gap, imbalance = jax.lax.map(lambda one: each(*one), arguments)
-        return phi.T, memory._replace(rows=rows, last_step=step.T, gap=gap, imbalance=imbalance)
+        arguments = (ridges, objective.problem.y.T, point.phi.T, memory.slacks)
+        phi, slacks, step, gap, imbalance = jax.lax.map(lambda one: each(*one), arguments)
+        return phi.T, memory._replace(slacks=slacks, last_step=step.T, gap=gap, imbalance=imbalance)
 
     def evaluate(self, objective: Objective, phi: Array, memory: Any) -> Point:
         return Point(phi, objective.costs(phi), gradient=jnp.zeros_like(phi))
@@ -88,10 +88,10 @@ class InteriorPoint(Method):
 
 
 def _step(
-    loss: Pinball, design: Array, shares: Array, ridge: Array, y: Array, phi: Array, rows: Rows
-) -> tuple[Array, Rows, Array, Array, Array]:
+    loss: Pinball, design: Array, shares: Array, ridge: Array, y: Array, phi: Array, slacks: Slacks
+) -> tuple[Array, Slacks, Array, Array, Array]:
     """Newton's step to the optimum tells how far the products can fall. A second aims there, and is the one taken."""
-    excess, above, shortfall, below = rows
+    excess, above, shortfall, below = slacks
     stiffness = 1 / (excess / above + shortfall / below)
     normal = (design * (shares * stiffness)) @ design.T + ridge
     scale = reciprocal(jnp.sqrt(normal.diagonal()))
@@ -99,32 +99,32 @@ def _step(
     root = jax.lax.linalg.cholesky(normal * scale * scale[:, None] + jnp.diag(damping), symmetrize_input=False)
     dual, drift = loss.over - above, excess - shortfall - (phi @ design - y)
 
-    def direction(upper_aim: Array | float, lower_aim: Array | float) -> tuple[Array, Rows]:
+    def direction(upper_aim: Array | float, lower_aim: Array | float) -> tuple[Array, Slacks]:
         """Along which the two products move to these aims."""
         upper, lower = upper_aim / above - excess, lower_aim / below - shortfall
         wanted = drift + upper - lower
         step = scale * cho_solve((root, True), scale * (design @ (shares * (stiffness * wanted - dual)) - ridge @ phi))
         change = stiffness * (step @ design - wanted)
-        return step, Rows(upper + excess * change / above, -change, lower - shortfall * change / below, change)
+        return step, Slacks(upper + excess * change / above, -change, lower - shortfall * change / below, change)
 
-    def lengths(changes: Rows, share: float) -> tuple[Array, Array]:
+    def lengths(changes: Slacks, share: float) -> tuple[Array, Array]:
         """For the residuals and for the dual values: this share of the way to the edge, or the whole step."""
-        shrinkage = jax.tree.map(lambda change, value: jnp.where(shares > 0, -change / value, 0), changes, rows)
+        shrinkage = jax.tree.map(lambda change, value: jnp.where(shares > 0, -change / value, 0), changes, slacks)
         primal = share / jnp.maximum(jnp.maximum(shrinkage.excess, shrinkage.shortfall).max(), share)
         dual = share / jnp.maximum(jnp.maximum(shrinkage.room_above, shrinkage.room_below).max(), share)
         both = jnp.minimum(primal, dual)  # a ridge ties the dual values to φ
         return jnp.where(ridge.any(), both, primal), jnp.where(ridge.any(), both, dual)
 
-    def moved(changes: Rows, primal: Array, dual: Array) -> Rows:
-        pairs = zip(rows, changes, (primal, dual, primal, dual), strict=True)
-        return Rows(*(jnp.where(shares > 0, value + length * change, value) for value, change, length in pairs))
+    def moved(changes: Slacks, primal: Array, dual: Array) -> Slacks:
+        pairs = zip(slacks, changes, (primal, dual, primal, dual), strict=True)
+        return Slacks(*(jnp.where(shares > 0, value + length * change, value) for value, change, length in pairs))
 
-    def gap(rows: Rows) -> Array:
-        return shares @ (rows.excess * rows.room_above + rows.shortfall * rows.room_below)
+    def gap(slacks: Slacks) -> Array:
+        return shares @ (slacks.excess * slacks.room_above + slacks.shortfall * slacks.room_below)
 
     newton_step, newton = direction(0.0, 0.0)
     reach = lengths(newton, 1)
-    aim = gap(rows) / 2 * jnp.minimum(gap(moved(newton, *reach)) / gap(rows), 1) ** 3
+    aim = gap(slacks) / 2 * jnp.minimum(gap(moved(newton, *reach)) / gap(slacks), 1) ** 3
     trust = reach[0] * reach[1]  # Mehrotra's correction is that of a whole step, and would swamp a short one
     step, changes = direction(
         aim - trust * newton.excess * newton.room_above, aim - trust * newton.shortfall * newton.room_below
@@ -132,16 +132,16 @@ def _step(
     primal, dual_length = lengths(changes, _TO_THE_EDGE)
     new = (phi + primal * step, moved(changes, primal, dual_length), newton_step)
     is_sound = jnp.isfinite(gap(new[1]) + new[0].sum())  # past the limit of rounding, stay
-    phi, rows, step = jax.tree.map(partial(jnp.where, is_sound), new, (phi, rows, jnp.ones_like(phi)))
-    imbalance = design @ (shares * (loss.over - rows.room_above)) + ridge @ phi
-    return phi, rows, step, gap(rows), jnp.abs(imbalance).max()
+    phi, slacks, step = jax.tree.map(partial(jnp.where, is_sound), new, (phi, slacks, jnp.ones_like(phi)))
+    imbalance = design @ (shares * (loss.over - slacks.room_above)) + ridge @ phi
+    return phi, slacks, step, gap(slacks), jnp.abs(imbalance).max()
 
 
-def _centred(residual: Array, product: Array, span: float) -> Rows:
-    """The rows with these residuals whose two pairs both have this product times the span of the slopes."""
+def _centred(residual: Array, product: Array, span: float) -> Slacks:
+    """For rows with these residuals, with both pairs at this product times the span of the slopes."""
     lesser = product + product**2 / (jnp.hypot(product, residual / 2) + jnp.abs(residual) / 2)
     excess, shortfall = lesser + jnp.maximum(residual, 0), lesser + jnp.maximum(-residual, 0)
-    return Rows(excess, span * product / excess, shortfall, span * product / shortfall)
+    return Slacks(excess, span * product / excess, shortfall, span * product / shortfall)
 
 
 def _pinball(objective: Objective) -> Pinball:

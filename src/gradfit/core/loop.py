@@ -66,10 +66,10 @@ def advance(recipe: Recipe, task: Task, state: State, until: Array, axes: tuple[
         path, state = state.history, state._replace(history=None)
         step = jax.lax.pmax(state.step, axes) if axes else state.step
         stride = _stride(recipe, objective, settings, step)
-        moved = judged(recipe, objective, settings, _turned(recipe, objective, state, step, stride))
+        after = judged(recipe, objective, settings, _turned(recipe, objective, state, step, stride))
         if axes:
-            moved = jax.tree.map(partial(jnp.where, goes_on(state)), moved, state)
-        return recorded(objective, settings, moved._replace(history=path))
+            after = jax.tree.map(partial(jnp.where, goes_on(state)), after, state)
+        return recorded(objective, settings, after._replace(history=path))
 
     state = jax.lax.while_loop(any_goes_on if axes else goes_on, turn, state)
     return state, result(recipe, objective, state)

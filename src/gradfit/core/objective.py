@@ -11,7 +11,7 @@ import numpy as np
 from gradfit.core import newton
 from gradfit.core.arrays import Array, Scalar, epsilon, power_of_two_above
 from gradfit.core.coordinates import Coordinates
-from gradfit.core.cost import Problem, costs, predictions
+from gradfit.core.cost import Problem, costs, residual_scale
 from gradfit.core.error import relative_error
 from gradfit.core.losses import Loss
 from gradfit.core.matrices import as_dense
@@ -116,7 +116,7 @@ class Objective:
             return each.sum(), each
 
         gradient, each = jax.grad(cost, has_aux=True)(phi)
-        return Point(phi, each if self.given_kinks is None else each + self.kink_costs(phi), gradient)
+        return Point(phi, each if self.given_kinks is None else each + self.kinks.cost(phi), gradient)
 
     def _corrected(self, phi: Array, anchor: Point) -> Point:
         """The anchor's gradient, plus the change in the batch's since there. On a quadratic that is one product."""
@@ -129,9 +129,6 @@ class Objective:
 
     def costs(self, phi: Array) -> Array:
         return costs(self.coordinates.theta(phi), self.problem, self.loss)
-
-    def kink_costs(self, phi: Array) -> Array:
-        return self.kinks.cost(phi)
 
     @property
     def is_inert(self) -> Array:
@@ -221,11 +218,9 @@ class Objective:
 
     def scale(self, phi: Array) -> Array | None:
         """In the user's units, if the loss estimates one."""
-        if not self.loss.estimates_scale:
-            return None
-        problem = self.problem
-        residuals = predictions(self.coordinates.theta(phi), problem.X, problem.ones) - problem.y
-        return self.loss.scale(residuals, problem.weights, problem.total_weight)
+        return (
+            residual_scale(self.coordinates.theta(phi), self.problem, self.loss) if self.loss.estimates_scale else None
+        )
 
     def has_lost_its_scale(self, point: Point) -> Array | bool:
         """With σ at 0 the loss has a corner. Newton's step is then tiny wherever θ is, and proves nothing."""

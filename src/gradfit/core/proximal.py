@@ -182,7 +182,7 @@ def _backtracked(objective: Objective, point: Point, proposed: Array) -> Array:
     allowed = point.costs + _COST_ROUNDING * epsilon(proposed) * jnp.abs(point.costs)
 
     def is_too_far(phi: Array) -> Array:
-        return objective.costs(phi) + objective.kink_costs(phi) > allowed
+        return objective.costs(phi) + objective.kinks.cost(phi) > allowed
 
     def halve(state: tuple[Array, Array, int]) -> tuple[Array, Array, int]:
         phi = jnp.where(state[1], (state[0] + point.phi) / 2, state[0])

@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 
 from gradfit.core.by_hand import residuals
-from gradfit.core.cost import costs
+from gradfit.core.cost import Problem, costs
 from gradfit.core.losses import Loss
 from gradfit.core.penalty import Penalty
 from gradfit.data.compressed import Compressed
@@ -34,16 +34,20 @@ def in_columns(data: Part, schema: Schema | None, features: int, targets: int) -
     return data
 
 
+def stacked_costs(theta: np.ndarray, problem: Problem) -> np.ndarray:
+    """For each θ in a stack shaped (…, n + 1, k), and each target. Each θ stands as a target of its own."""
+    columns = np.moveaxis(theta, -2, 0).reshape(theta.shape[-2], -1)
+    each = costs(columns, problem._replace(y=np.tile(problem.y, columns.shape[1] // theta.shape[-1])))
+    return np.reshape(each, (*theta.shape[:-2], theta.shape[-1]))
+
+
 def mean_squared_errors(theta: np.ndarray, data: Rows | Compressed) -> np.ndarray:
-    """For each θ in a stack shaped (…, n + 1, k), and each target."""
-    columns = np.moveaxis(theta.astype(np.float64), -2, 0).reshape(theta.shape[-2], -1)
-    copies = columns.shape[1] // theta.shape[-1]
+    """Shaped as `stacked_costs`."""
+    theta = theta.astype(np.float64)
     if isinstance(data, Compressed):
-        problem = data.as_factor().problem(Penalty(), intercept=1.0)
-        found = 2 * costs(columns, problem._replace(y=np.tile(problem.y, copies)))
-    else:
-        found = np.array([mean_squares(one, data) for one in np.hsplit(columns, copies)])
-    return np.reshape(found, (*theta.shape[:-2], theta.shape[-1]))
+        return 2 * stacked_costs(theta, data.as_factor().problem(Penalty(), intercept=1.0))
+    each = [mean_squares(one, data) for one in theta.reshape(-1, *theta.shape[-2:])]
+    return np.reshape(each, (*theta.shape[:-2], theta.shape[-1]))
 
 
 def mean_losses(thetas: np.ndarray, data: Rows | Compressed, loss: Loss) -> np.ndarray:

@@ -140,8 +140,13 @@ class _Extent:
         self.width = self.features + rows.y.shape[1]
 
 
+def _worth_a_factor(shape: Rows | _Extent) -> int:
+    """A number of rows."""
+    return min(_ROWS_PER_COLUMN * shape.features, _MOST_GROUP_VALUES // shape.width)
+
+
 def _window_rows(rows: Rows, batch_size: int) -> int:
-    size = max(_WINDOW_VALUES // rows.width, min(_ROWS_PER_COLUMN * rows.features, _MOST_GROUP_VALUES // rows.width))
+    size = max(_WINDOW_VALUES // rows.width, _worth_a_factor(rows))
     return max(size // batch_size, 1) * batch_size
 
 
@@ -166,8 +171,7 @@ def _grouped(chunks: Iterable[Rows]) -> Iterator[Rows]:
             waiting, extent = [], _Extent()
         waiting.append(rows)
         extent.add(rows)
-        enough = min(_ROWS_PER_COLUMN * extent.features, _MOST_GROUP_VALUES // extent.width)
-        if extent.rows * extent.width >= _GROUP_VALUES and extent.rows >= enough:
+        if extent.rows * extent.width >= _GROUP_VALUES and extent.rows >= _worth_a_factor(extent):
             yield _joined(waiting)
             waiting, extent = [], _Extent()
     if waiting:

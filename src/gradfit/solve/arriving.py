@@ -13,7 +13,7 @@ import numpy as np
 
 from gradfit.core.arrays import as_step
 from gradfit.core.batches import Batches
-from gradfit.core.cost import Problem, costs
+from gradfit.core.cost import Problem
 from gradfit.core.loop import State
 from gradfit.core.objective import Place, Pool
 from gradfit.core.penalty import Penalty
@@ -21,6 +21,7 @@ from gradfit.core.result import RUNNING, Result
 from gradfit.core.task import Recipe, Task
 from gradfit.data.compressed import Compressed
 from gradfit.data.compression import compress_chunk
+from gradfit.data.other_rows import stacked_costs
 from gradfit.data.rows import Rows
 from gradfit.data.schema import Schema
 from gradfit.data.streams import Stream
@@ -218,12 +219,10 @@ def _in_columns(schema: Schema | None, windows: Iterator[Rows]) -> Iterator[Rows
 
 
 def _with_true_costs(result: Result, problem: Problem) -> Result:
-    """On all the rows that were read, each point standing as a target of its own."""
+    """On all the rows that were read."""
     if result.history is None:
         return result
-    theta = np.moveaxis(np.asarray(result.history.theta), -2, 0)
-    columns = theta.reshape(len(theta), -1)
+    theta = np.asarray(result.history.theta)
     with np.errstate(all="ignore"):
-        each = costs(columns, problem._replace(y=np.tile(problem.y, columns.shape[1] // theta.shape[-1])))
-    cost = each.reshape(theta.shape[1:]).sum(axis=-1).astype(theta.dtype)
+        cost = stacked_costs(theta, problem).sum(axis=-1).astype(theta.dtype)
     return result._replace(history=result.history._replace(cost=cost))
