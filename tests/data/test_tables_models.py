@@ -160,9 +160,9 @@ def test_an_index_can_be_asked_for_by_name(stored):
     np.testing.assert_allclose(gradfit.fit(path, features="id").predict(path), 3 * t**2, atol=1e-8)
 
 
-@pytest.mark.parametrize("levels", [[2, 10, 30], [0.5, 1.0, 2.0], ["a", "b", "c"]])
+@pytest.mark.parametrize("levels", [[2, 10, 30], [0.5, 1.0, 2.0], ["a", "b", "c"], ["low", "mid", "high"]])
 def test_a_categorical_column_in_a_parquet_file_is_a_category(stored, levels):
-    frame = pd.DataFrame({"g": pd.Categorical([*levels, None] * 25), "y": np.sin(t)})
+    frame = pd.DataFrame({"g": pd.Categorical([*levels[::-1], None] * 25, levels), "y": np.sin(t)})
     model, expected = gradfit.fit(path := stored(frame, "parquet")), gradfit.fit(frame)
     assert (model.names, len(model.names), model.rows) == (expected.names, 2, 75)
     np.testing.assert_allclose(model.predict(path), expected.predict(frame))

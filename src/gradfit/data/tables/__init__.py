@@ -1,4 +1,4 @@
-"""Files and data frames, read as batches of numbers. polars loads only for Parquet and large text files."""
+"""Files and data frames, read as batches of numbers. polars and pyarrow load only for the files that need them."""
 
 from gradfit.data.tables.formats import is_table
 from gradfit.data.tables.prediction import read_features

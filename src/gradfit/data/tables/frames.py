@@ -1,13 +1,15 @@
 """Sources whose columns have types: frames, arrays and Parquet files."""
 
 import json
-import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sized
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from gradfit.data.tables.cells import BATCH_VALUES, Cells, Chunk, TextCells, label
+
+_PARQUET_BUFFER = 2**16  # bytes for each column
 
 
 class Frame:
@@ -72,58 +74,63 @@ class NpyFile:
 
 class ParquetFile:
     def __init__(self, path: str) -> None:
-        import polars as pl
-
         self.name = path
-        try:
-            # The absolute path keeps polars from taking a name for a URL.
-            self._scan = pl.scan_parquet(os.path.abspath(path), glob=False, hive_partitioning=False)
-            names = self._scan.collect_schema().names()
-            index, self._categorical = _pandas_notes(pl.read_parquet_metadata(os.path.abspath(path)))
-        except (pl.exceptions.PolarsError, OSError) as error:
-            raise self._unreadable(error) from None
-        self.header: list[str] | None = ["" if name == "__index_level_0__" else label(name) for name in names]
-        self.width = len(names)
-        self.index: Collection[int] = {column for column, name in enumerate(names) if name in index}
+        with self._opened() as file:
+            self._names, metadata = file.schema_arrow.names, file.metadata.metadata
+        index, self._categorical = _pandas_notes(metadata)
+        self.header: list[str] | None = ["" if name == "__index_level_0__" else label(name) for name in self._names]
+        self.width = len(self._names)
+        self.index: Collection[int] = {column for column, name in enumerate(self._names) if name in index}
 
     def chunks(self, kinds: Mapping[int, str]) -> Iterator[Chunk]:
         import polars as pl
 
-        order, start = {column: at for at, column in enumerate(kinds)}, 0
+        names, start = [self._names[column] for column in kinds], 0
+        order = {column: at for at, column in enumerate(kinds)}
 
         def by_position(chunk: Chunk) -> Chunk:
             return chunk._replace(
                 cells=lambda column: chunk.cells(order[column]), stored=lambda column: chunk.stored(order[column])
             )
 
-        try:
-            for frame in self._scan.select(pl.nth(*order)).collect_batches(chunk_size=_rows_per_chunk(order)):
-                frame = frame.with_columns(_as_category(frame[name]) for name in self._categorical & {*frame.columns})
+        with self._opened() as file:
+            for batch in file.iter_batches(_rows_per_chunk(order), columns=names):
+                frame = pl.DataFrame(batch.select(names))
+                categorical = self._categorical.intersection(names)
+                frame = frame.with_columns(_as_category(frame[name], batch[name]) for name in categorical)
                 yield by_position(Frame(frame, self.name, start).chunk(0, frame.height))
                 start += frame.height
-        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
-            raise self._unreadable(error) from None
 
-    def _unreadable(self, error: BaseException) -> ValueError:
-        return ValueError(f"can't read {self.name} as Parquet: {str(error).partition(chr(10))[0]}")
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        import polars as pl
+        import pyarrow as pa
+        from pyarrow import parquet
+
+        try:
+            # An open file can't be taken for a URL. With a buffer, a row group of any size is read in pieces.
+            with pa.OSFile(self.name) as file:
+                yield parquet.ParquetFile(file, buffer_size=_PARQUET_BUFFER, pre_buffer=False)
+        except (pa.ArrowException, pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
+            raise ValueError(f"can't read {self.name} as Parquet: {str(error).partition(chr(10))[0]}") from None
 
 
-def _pandas_notes(metadata: dict[str, str]) -> tuple[set[str], set[str]]:
+def _pandas_notes(metadata: dict[bytes, bytes]) -> tuple[set[str], set[str]]:
     """The index columns and the categorical ones, which pandas writes as plain columns and notes on the side."""
     try:
-        notes = json.loads(metadata["pandas"])
+        notes = json.loads(metadata[b"pandas"])
         index = {name for name in notes["index_columns"] if isinstance(name, str)}  # a range takes no column
         return index, {column["field_name"] for column in notes["columns"] if column["pandas_type"] == "categorical"}
     except (KeyError, TypeError, ValueError):
         return set(), set()
 
 
-def _as_category(series: Any) -> Any:
-    """With the labels that the levels have in a pandas frame."""
+def _as_category(series: Any, stored: Any) -> Any:
+    """With the labels that the levels have in a pandas frame. The file holds their order only if they are text."""
     import polars as pl
 
     if series.dtype in (pl.Categorical, pl.Enum):
-        return series
+        return series.cast(pl.String).cast(pl.Enum(stored.dictionary.to_pylist()))
     values = series.unique()
     return series.replace_strict(values, [*map(label, values)], return_dtype=pl.String).cast(pl.Categorical)
 
