@@ -8,6 +8,13 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("MPLBACKEND", "agg")
 
 
+def pytest_configure(config):
+    """Most of the suite's time is compiling, so workers, subprocesses and later runs share the compiled programs."""
+    if hasattr(config, "cache"):
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(config.cache.mkdir("jax")))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
 @pytest.fixture(scope="session")
 def reference():
     """The folder of outside data with known answers: nist/ and tables/."""
