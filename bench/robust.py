@@ -25,7 +25,7 @@ SHAPES = ((5_000, 10), (200_000, 20), (1_000_000, 20))
 def run(arguments):
     warnings.simplefilter("ignore")
     jobs = [partial(_huber, *shape) for shape in SHAPES]
-    jobs += [partial(_quantile, q, *shape) for shape in SHAPES for q in ((0.5, 0.9) if shape[0] < 10**6 else (0.9,))]
+    jobs += [partial(_quantile, q, *shape) for shape in SHAPES for q in (0.5, 0.9)]
     return {"robust": table(*jobs), "robust files": _files(6_000_000 if arguments.quick else 60_000_000)}
 
 

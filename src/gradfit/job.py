@@ -159,6 +159,7 @@ class Job:
 @contextmanager
 def opened(X: Any, y: Any, arguments: Mapping[str, Any]) -> Iterator[Job]:
     """Inside, this thread has gradfit's JAX settings, with the data's device as the default."""
+    arguments = chosen(arguments)
     with own_settings():
         job = _job_across_hosts(X, y, arguments) if arguments.get("distributed") else _job(X, y, arguments)
         with on_device(find_device(job.options.device) or _home(job.data)):
@@ -168,7 +169,7 @@ def opened(X: Any, y: Any, arguments: Mapping[str, Any]) -> Iterator[Job]:
 def _job(X: Any, y: Any, arguments: Mapping[str, Any]) -> Job:
     options = Options.of(arguments)
     data = _open(X, y, options, arguments)
-    job = Job(options, data, data if isinstance(data, Rows) else None, chosen(arguments), _open_validation(options))
+    job = Job(options, data, data if isinstance(data, Rows) else None, arguments, _open_validation(options))
     if isinstance(data, Rows) or options.is_batched:
         return job
     compressed = merged(compressed_parts(data, options.progress))
@@ -192,13 +193,11 @@ def _job_across_hosts(X: Any, y: Any, arguments: Mapping[str, Any]) -> Job:
 
     hosts.connect()
     total = hosts.merged_across_hosts(parts(), arguments)
-    return Job(
-        Options.of(arguments), total, rows=None, arguments=chosen(arguments), share=next(iter(opened_share), None)
-    )
+    return Job(Options.of(arguments), total, rows=None, arguments=arguments, share=next(iter(opened_share), None))
 
 
 def _open(X: Any, y: Any, options: Options, arguments: Mapping[str, Any]) -> Data:
-    refuse_tracers(X, y, *(value for value in arguments.values() if value is not None))
+    refuse_tracers(X, y, *arguments.values())
     return open_data(X, y, options, options.needs_rows, may_stream=True)
 
 

@@ -20,7 +20,8 @@ def as_penalty(features: int, l1: Any = 0.0, l2: Any = 0.0, bounds: Any = None) 
     if isinstance(ridge, np.ndarray) and not ridge.ndim:
         ridge = float(ridge)
     if not has_kinks(l1, bounds):
-        _for_each_slope("l1", _values("l1", l1), features)
+        if (zeros := _values("l1", l1)).ndim:  # a wrong number of them is still a mistake
+            _for_each_slope("l1", zeros, features)
         return Penalty(ridge)
     named = zip(("l1", "bounds", "bounds"), (_values("l1", l1), *_sides(bounds)), strict=True)
     return Penalty(ridge, Kinks(*(_for_each_slope(name, values, features) for name, values in named)))
