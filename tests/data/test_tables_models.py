@@ -160,6 +160,13 @@ def test_an_index_can_be_asked_for_by_name(stored):
     np.testing.assert_allclose(gradfit.fit(path, features="id").predict(path), 3 * t**2, atol=1e-8)
 
 
+def test_sparks_timestamps_in_parquet_reach_the_year_9999(tmp_path):
+    days = np.array([0, 10_000, 20_000, 2_932_896])
+    frame = pd.DataFrame({"until": days.astype("datetime64[D]").astype("datetime64[us]"), "y": 5 + 2.0 * days})
+    frame.to_parquet(tmp_path / "t.parquet", use_deprecated_int96_timestamps=True, store_schema=False)
+    np.testing.assert_allclose(gradfit.fit(tmp_path / "t.parquet").theta, [5, 2])
+
+
 @pytest.mark.parametrize("levels", [[2, 10, 30], [0.5, 1.0, 2.0], ["a", "b", "c"], ["low", "mid", "high"]])
 def test_a_categorical_column_in_a_parquet_file_is_a_category(stored, levels):
     frame = pd.DataFrame({"g": pd.Categorical([*levels[::-1], None] * 25, levels), "y": np.sin(t)})

@@ -109,8 +109,11 @@ class ParquetFile:
 
         try:
             # An open file can't be taken for a URL. With a buffer, a row group of any size is read in pieces.
+            # In nanoseconds, Spark's timestamps would wrap around after the year 2262.
             with pa.OSFile(self.name) as file:
-                yield parquet.ParquetFile(file, buffer_size=_PARQUET_BUFFER, pre_buffer=False)
+                yield parquet.ParquetFile(
+                    file, buffer_size=_PARQUET_BUFFER, pre_buffer=False, coerce_int96_timestamp_unit="us"
+                )
         except (pa.ArrowException, pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
             raise ValueError(f"can't read {self.name} as Parquet: {str(error).partition(chr(10))[0]}") from None
 
