@@ -2,10 +2,12 @@
 
 import argparse
 import importlib
+import os
 
 from bench.report import machine, markdown, write_into_docs
 
 SUITES = (
+    "scripts",
     "dense",
     "sparse",
     "research",
@@ -29,6 +31,7 @@ def main():
     parser.add_argument("--quick", action="store_true", help="leave out the slow peers and the largest inputs")
     parser.add_argument("--device", default="gpu", help="for the gpu suite; cpu tries it out, best with --quick")
     arguments = parser.parse_args()
+    os.environ["GRADFIT_CACHE"] = "0"  # so that a first call compiles
     if unknown := set(arguments.suites) - {*SUITES, "gpu"}:
         parser.error(f"no such suite: {', '.join(unknown)}")
     for suite in arguments.suites or SUITES:

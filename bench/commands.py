@@ -27,7 +27,7 @@ PREDICT = READ + "pd.Series(frame.to_numpy() @ frame.iloc[0].to_numpy()).to_csv(
 def run(arguments):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        os.environ["XDG_CACHE_HOME"] = name  # so that each first run finds nothing compiled
+        os.environ["GRADFIT_CACHE"] = name  # so that each first run finds nothing compiled
         small, medium = (workloads.table(folder / f"{rows}.csv", rows, 10) for rows in (200, 1_000_000))
         model = folder / "model.json"
         jobs = [("`gradfit --help`", ["--help"], None), ("`fit`, 200 rows of CSV", ["fit", small], FIT)]

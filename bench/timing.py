@@ -43,10 +43,10 @@ def race(calls, rounds=5, budget=2.0):
     return {name: Timed(float(np.median(past[1:] or past)), past[0], results[name]) for name, past in times.items()}
 
 
-def process(*command):
+def process(*command, environment=None):
     """Run a command to its end. Returns its output and its peak resident memory in bytes, on Linux."""
     with tempfile.TemporaryFile("w+") as output:
-        child, peak = subprocess.Popen([str(part) for part in command], stdout=output), 0
+        child, peak = subprocess.Popen([str(part) for part in command], stdout=output, env=environment), 0
         while child.poll() is None:  # getrusage would count this process's memory as the child's
             with suppress(OSError):
                 found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{child.pid}/status").read_text())

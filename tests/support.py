@@ -8,7 +8,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from gradfit import programs
+from gradfit import disk_cache, programs
 
 t = np.arange(100.0)
 s = t % 7
@@ -69,6 +69,16 @@ jax.monitoring.register_event_duration_secs_listener(
 )
 
 
+def _load(*arguments, load=disk_cache._load):
+    """A program from the disk counts too."""
+    program = load(*arguments)
+    _compilations.append("loaded")
+    return program
+
+
+disk_cache._load = _load
+
+
 @contextmanager
 def no_compilation():
     before = len(_compilations)
@@ -97,7 +107,7 @@ def calls():
         def call(*arguments):
             result = program(*arguments)
             places = {device for leaf in jax.tree.leaves(result) for device in leaf.devices()}
-            made.append(Call(getattr(function, "func", function).__name__, static, program, arguments, places))
+            made.append(Call(getattr(function, "func", function).__name__, static, program.jitted, arguments, places))
             return result
 
         program = lookup(function, static, *signature)

@@ -8,7 +8,7 @@ import gradfit
 
 SOURCE = Path(gradfit.__file__).parent
 LAYERS = [
-    {"errors", "limits", "text", "files", "progress", "example", "programs", "linalg", "protocols"},
+    {"errors", "limits", "text", "files", "progress", "example", "programs", "disk_cache", "linalg", "protocols"},
     {"core"},
     {"penalties"},
     {"options", "option_checks"},

@@ -148,8 +148,7 @@ def test_float32_on_request():
     assert distance(model.theta, lstsq_theta(X, y)) < 1e-5
 
 
-def test_new_rows_rates_tolerances_penalties_and_limits_do_not_recompile():
-    jax.clear_caches()
+def test_new_rows_rates_tolerances_penalties_and_limits_do_not_recompile(afresh):
     before = compilations()
     gradfit.fit(*problem(50, 7))
     gradfit.fit(*problem(50, 7), method="momentum", learning_rate=0.1, tol=0, max_steps=1)
@@ -174,6 +173,7 @@ def test_a_progress_bar_goes_to_stderr(capsys):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
+@pytest.mark.processes
 def test_ctrl_c_stops_a_run_that_would_take_hours():
     script = """
 import os, signal, threading, gradfit

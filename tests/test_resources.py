@@ -52,6 +52,7 @@ def test_descend_needs_no_product_of_two_targets():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.processes
 def test_a_forked_worker_is_told_at_once_that_it_cannot_compile():
     script = """
 import multiprocessing, gradfit

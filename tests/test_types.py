@@ -101,6 +101,7 @@ MISTAKES = {
 }
 
 
+@pytest.mark.processes
 def test_mypy_passes_a_correct_script_and_rejects_each_mistake(tmp_path):
     pytest.importorskip("mypy", reason="checking the types needs mypy, which is in the `test` extra")
     lines, script = [*CORRECT, *MISTAKES], tmp_path / "script.py"

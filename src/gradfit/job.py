@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -24,12 +25,15 @@ from gradfit.data.streams import Stream
 from gradfit.data.tables.reading import Reading
 from gradfit.errors import EmptyTableError
 from gradfit.model import Model
-from gradfit.model.evidence import Evidence
+from gradfit.model.evidence import Evidence, Saved
+from gradfit.model.when_asked import when_asked
 from gradfit.options import Options, chosen
+from gradfit.solve import running
 from gradfit.solve.driver import Run
 from gradfit.solve.held_out import Validation, with_validation
 from gradfit.solve.plan import Plan, is_refined, plans, suits_passes
 from gradfit.solve.prepare import Prepared, is_singular, outline, prepare, shape_of
+from gradfit.solve.unmeasured import Unmeasured
 
 
 @dataclass(frozen=True)
@@ -63,11 +67,9 @@ class Job:
                 yield plan, with_validation(prepared, self.validation, self.data.schema, self.options)
 
     def model(self, run: Run, prepared: Prepared) -> Model:
-        options, result, data = (
-            self.options,
-            run.result,
-            prepared.compressed if isinstance(self.data, Stream) else self.data,
-        )
+        options, result = self.options, run.result
+        data = prepared.unmeasured.tally if prepared.unmeasured else self.data
+        data = prepared.compressed if isinstance(data, Stream) else data  # type: ignore[assignment]
         assert isinstance(data, Rows | Compressed)
         evidence = Evidence(
             theta=np.array(result.theta, np.float64),
@@ -79,6 +81,7 @@ class Job:
             fingerprint=prepared.fingerprint,
             precondition=self._precondition(prepared),
         )
+        late = prepared.unmeasured and cache(partial(self._measured, evidence.theta, prepared.unmeasured))
         result = result.squeezed()
         history = result.history
         if history is not None and options.resume and (earlier := options.resume.history) is not None:
@@ -101,21 +104,39 @@ class Job:
             steps=int(result.steps),
             status=result.status.name,
             method=self._method_name(prepared),
-            error=float(result.error),
+            error=when_asked(lambda: late()[0]) if late else float(result.error),
             rows=data.used if isinstance(data, Rows) else data.rows,
             has_intercept=bool(options.intercept),
             history=history,
             omissions=data.omissions + Omissions(columns=data.schema.single_levels if data.schema else {}),
             schema=data.schema,
-            evidence=evidence,
+            evidence=when_asked(lambda: late()[1]) if late else evidence,
             learning_rate=None if result.learning_rate is None else float(result.learning_rate),
             momentum=None if result.momentum is None else float(result.momentum),
             is_compressed=prepared.compressed is not None and not options.needs_rows,
-            batch_size=prepared.pool and options.rows_per_batch(len(prepared.pool.y)),
+            batch_size=prepared.pool and options.sampler.extent(len(prepared.pool.y)).batch_size,
             best_step=None if result.best_step is None else int(result.best_step),
             scale=None if result.scale is None else np.asarray(result.scale).tolist(),
             checkpoint=checkpoint,
         )
+
+    @own_settings()
+    def _measured(self, theta: np.ndarray, unmeasured: Unmeasured) -> tuple[float, Evidence | Saved]:
+        """The error and the evidence, from a run of no steps that starts at this theta."""
+        if unmeasured.measured is None:
+            return np.nan, Saved.of_changed_data(theta.shape[1])
+        prepared, is_finite = unmeasured.measured._replace(pool=None), np.isfinite(theta).all()
+        options = replace(
+            Options.of({name: self.arguments.get(name) for name in ("intercept", "loss", "l2", "compress", "dtype")}),
+            method="cg" if self.options.is_squared else "lbfgs",  # these need no curvature
+            precondition="none",
+            theta0=theta if is_finite else None,
+            tol=0,
+            max_steps=0,
+        )
+        model = replace(self, options=options).model(running.run(prepared, options), prepared)
+        assert isinstance(model.evidence, Evidence)
+        return model.error if is_finite else np.inf, replace(model.evidence, theta=theta)
 
     def _caveat(self, result: Result) -> str | None:
         """Why there are no standard errors."""

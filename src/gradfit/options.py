@@ -1,6 +1,5 @@
 """The one list of options: checked once, and then turned into what the loop needs. `fit` says what each means."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
@@ -39,7 +38,6 @@ Device: TypeAlias = Literal["cpu", "gpu"] | JaxDevice
 Precision: TypeAlias = Literal["float64", "float32"] | type | np.dtype[Any]
 
 _HISTORY_POINTS = 6_000  # more than a figure can show
-DEFAULT_BATCH = 256  # large enough to keep a core busy; small data gets four batches instead
 _MOST_STEPS = 2**31 - 1
 _RANDOM_START = 100  # the textbook's script draws its start from [0, 100)
 
@@ -151,11 +149,6 @@ class Options:
         return is_given(self.l2)
 
     @cached_property
-    def has_plain_penalty(self) -> bool:
-        """Whether it is at most one ridge for all the slopes as they are."""
-        return not (self.has_kinks or self.standardize) and np.ndim(self.l2) == 0
-
-    @cached_property
     def float_type(self) -> type[np.floating[Any]]:
         return checked_dtype(self.dtype)
 
@@ -184,6 +177,10 @@ class Options:
     @cached_property
     def chooses_rate(self) -> bool:
         return isinstance(self.method, str) and self.learning_rate is None
+
+    @property
+    def chooses_momentum(self) -> bool:
+        return self.method in ("momentum", "nesterov") and self.momentum is None
 
     @cached_property
     def corrects_batches(self) -> bool:
@@ -260,8 +257,8 @@ class Options:
             return "interior point" if self.is_pinball and self.precondition is None and has_factor else "lbfgs"
         return "gd" if self.chosen_precondition(has_factor) == "whiten" else "cg"
 
-    def recipe(self, rows: int, parameters: int, has_factor: bool = True) -> Recipe:
-        method, loss = self._method(rows, has_factor), as_loss(self.loss)
+    def recipe(self, parameters: int, has_factor: bool = True) -> Recipe:
+        method, loss = self._method(has_factor), as_loss(self.loss)
         needs_good_start = (
             has_factor
             and not (self.has_kinks and loss.is_convex)
@@ -269,7 +266,6 @@ class Options:
         )
         return Recipe(
             method=method,
-            loss=loss,
             precondition=self.chosen_precondition(has_factor),
             start=at_a_resistant_fit if needs_good_start else method.default_start,
             stop=self.stop,
@@ -286,6 +282,7 @@ class Options:
             first_averaged=as_step(self.average) if self.average else None,
         )
         return Settings(
+            loss=as_loss(self.loss),
             tuning=tuning,
             tol=_as_array(self.tolerance(dtype), dtype),
             max_steps=_as_array(max_steps, np.int32),
@@ -295,12 +292,9 @@ class Options:
         )
 
     def steps_per_epoch(self, rows: int) -> int:
-        return self._sampler(rows).per_epoch(rows) if self.count == "batches" and rows else 1
+        return self.sampler.per_epoch(self.sampler.extent(rows)) if self.count == "batches" and rows else 1
 
-    def rows_per_batch(self, rows: int) -> int:
-        return min(int(self.batch_size or min(DEFAULT_BATCH, math.ceil(rows / 4))), rows)
-
-    def _method(self, rows: int, has_factor: bool) -> Method:
+    def _method(self, has_factor: bool) -> Method:
         shared: dict[str, Any] = {
             "chooses_rate": self.chooses_rate,
             "schedule": self.learning_rate if callable(self.learning_rate) else None,
@@ -319,15 +313,16 @@ class Options:
         return Batches(
             **shared,
             inner=method,
-            sampler=self._sampler(rows),
+            sampler=self.sampler,
             count=self.count,
             corrects=self.corrects_batches,
             is_singly=self.count == "batches" and self.stop != "error",  # those rules look at every step
         )
 
-    def _sampler(self, rows: int) -> Sampler:
+    @property
+    def sampler(self) -> Sampler:
         # With SVRG the rows left over are already in the anchor's gradient, and a short batch could be unstable.
-        return Sampler(self.sampling, self.rows_per_batch(rows), drops_rest=self.corrects_batches)
+        return Sampler(self.sampling, self.batch_size and int(self.batch_size), drops_rest=self.corrects_batches)
 
     def start(self, shape: tuple[int, int], dtype: DTypeLike) -> Array | None:
         if self.theta0 is None:

@@ -4,23 +4,20 @@
 at 65,530. So each shape gets a jitted function of its own, and dropping that function frees its program alone.
 """
 
-import itertools
-import math
 import os
+import threading
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
-import numpy as np
+
+from gradfit import disk_cache
 
 MAX_PROGRAMS = 64  # at up to 450 memory maps each, this leaves over half of them to the user
+
 Arguments = ParamSpec("Arguments")
-Given = TypeVar("Given")
 Returned = TypeVar("Returned")
-Layout = tuple[tuple[tuple[int, ...], Any], ...]  # the shape and dtype of each array
 
 
 def compiled(function: Callable[Arguments, Returned], static: int = 0) -> Callable[Arguments, Returned]:
@@ -29,58 +26,52 @@ def compiled(function: Callable[Arguments, Returned], static: int = 0) -> Callab
     @wraps(function)
     def call(*arguments: Any) -> Any:
         arrays, structure = jax.tree.flatten(arguments[static:])
-        shapes = tuple([(getattr(array, "shape", ()), getattr(array, "dtype", None)) for array in arrays])
-        return _program(function, arguments[:static], structure, shapes)(*arguments[static:])
+        types = tuple(map(_type_of, arrays))
+        return _program(function, arguments[:static], structure, types, _device_of(arrays))(*arguments[static:])
 
     return call  # type: ignore[return-value]
 
 
-def compiled_small(function: Callable[[Given], Returned]) -> Callable[[Given], Returned]:
-    """For a function of a few small NumPy arrays, where handing each to XLA or back costs as much as the arithmetic.
+class _Program:
+    """For one set of shapes. It is loaded or compiled at its first call, once, however many threads are waiting."""
 
-    So they travel as one float64 vector each way, and come back as NumPy arrays of their own shapes and dtypes.
-    """
+    def __init__(self, function: Callable[..., Any], static: tuple[Hashable, ...], *signature: Any) -> None:
+        _refuse_forked_process()
+        self.jitted = jax.jit(partial(function, *static))
+        self._identity, self._device = (function, static, signature), signature[-1]
+        self._ready: dict[Hashable, Callable[..., Any]] = {}
+        self._lock = threading.RLock()
 
-    def on_vectors(structure: Any, given: Layout, vector: jax.Array) -> _Vector:
-        leaves, returned = jax.tree.flatten(function(structure.unflatten(_unravelled(vector, given))))
-        layout = tuple((np.shape(leaf), jnp.result_type(leaf)) for leaf in leaves)
-        return _Vector(jnp.concatenate([jnp.ravel(leaf) for leaf in leaves], dtype=np.float64), returned, layout)
-
-    @wraps(function)
-    def call(given: Given) -> Returned:
-        leaves, structure = jax.tree.flatten(given)
-        arrays = [np.asarray(leaf) for leaf in leaves]
-        layout = tuple([(array.shape, array.dtype) for array in arrays])
-        result = _program(on_vectors, (structure, layout))(np.concatenate(arrays, axis=None, dtype=np.float64))
-        return result.structure.unflatten(_unravelled(np.array(result.values), result.layout))
-
-    return call
+    def __call__(self, *arguments: Any) -> Any:
+        if self._device is None or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return self.jitted(*arguments)
+        settings = (jax.enable_x64.value, jax.default_matmul_precision.value, jax.default_device.value)
+        with self._lock:
+            if settings not in self._ready:
+                self._ready[settings] = disk_cache.program(self.jitted, arguments, self._identity, self._device)
+        return self._ready[settings](*arguments)
 
 
-@jax.tree_util.register_dataclass
-@dataclass
-class _Vector:
-    values: jax.Array
-    structure: Any = field(metadata={"static": True})
-    layout: Layout = field(metadata={"static": True})
+_program = lru_cache(maxsize=MAX_PROGRAMS)(_Program)
 
 
-def _unravelled(vector: Any, layout: Layout) -> list[Any]:
-    return [vector[place].reshape(shape).astype(dtype, copy=False) for place, shape, dtype in _places(layout)]
+def _type_of(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
+        return value.shape, value.dtype, value.weak_type, value.committed
+    return getattr(value, "shape", ()), getattr(value, "dtype", type(value)), False, False
 
 
-@cache
-def _places(layout: Layout) -> list[tuple[slice, tuple[int, ...], Any]]:
-    ends = itertools.accumulate(math.prod(shape) for shape, _ in layout)
-    return [
-        (slice(end - math.prod(shape), end), shape, dtype) for end, (shape, dtype) in zip(ends, layout, strict=True)
-    ]
-
-
-@lru_cache(maxsize=MAX_PROGRAMS)
-def _program(function: Callable[..., Any], static: tuple[Hashable, ...], *signature: Hashable) -> Callable[..., Any]:
-    _refuse_forked_process()
-    return jax.jit(partial(function, *static))
+def _device_of(values: list[Any]) -> Any:
+    """Where a program of these runs. None under a transformation, or on several devices: `jax.jit` sees to those."""
+    arrays = [value for value in values if isinstance(value, jax.Array)]
+    if any(isinstance(array, jax.core.Tracer) for array in arrays):
+        return None
+    places = {array.sharding for array in arrays if array.committed}
+    if not places:
+        default = jax.default_device.value
+        return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+    place = places.pop()
+    return None if places or not isinstance(place, jax.sharding.SingleDeviceSharding) else next(iter(place.device_set))
 
 
 def _refuse_forked_process() -> None:

@@ -151,7 +151,7 @@ def descend(
         data = data._replace(validation=held_out)
 
     rows, shape = len(data.y), (1 + math.prod(data.X.shape[1:]), math.prod(data.y.shape[1:]))
-    recipe = options.recipe(rows, math.prod(shape))
+    recipe = options.recipe(math.prod(shape))
     settings = options.settings(shape, np.promote_types(data.X.dtype, data.y.dtype), options.step_limit(rows))
     precision = epsilon(data.X)
     if isinstance(X, Array) and jnp.issubdtype(X.dtype, jnp.floating):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -126,7 +125,7 @@ class Gradients:
         return out
 
 
-@partial(compiled, static=1)
+@compiled
 def _loss_slopes(loss: Loss, residual: Array, shares: Array) -> Array:
     return jax.grad(lambda residual: loss.mean(residual, shares, 1.0).sum())(residual)
 

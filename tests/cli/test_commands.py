@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 
 import gradfit
 from gradfit.cli import main
-from gradfit.cli.cache import use_compilation_cache
 
 TABLE = "size,kind,=price\n1,a,3.1\n2,b,9.9\n3,a,7.2\n?,b,9\n5,b,16.1\n6,a,12.8\n7,b,20\n"
 FIT = ["fit", "t.csv", "--target", "=price"]
@@ -210,13 +209,3 @@ def test_help_loads_no_numerical_library():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "examples:" in result.stdout
     assert "numpy" not in result.stderr
-
-
-@pytest.mark.skipif(not hasattr(os, "getuid"), reason="needs POSIX permissions")
-@pytest.mark.parametrize(("mode", "is_used"), [(0o700, True), (0o777, False)])
-def test_the_compilation_cache_must_be_private(tmp_path, monkeypatch, mode, is_used):
-    monkeypatch.setattr(os, "environ", {"XDG_CACHE_HOME": str(tmp_path)})
-    (tmp_path / "gradfit").mkdir()
-    (tmp_path / "gradfit").chmod(mode)
-    use_compilation_cache()
-    assert ("JAX_COMPILATION_CACHE_DIR" in os.environ) == is_used

@@ -10,7 +10,7 @@ import gradfit
 from gradfit import example
 from gradfit.core import by_hand
 from gradfit.core.doubled import Doubled, Sliced
-from gradfit.core.sampling import permutation
+from gradfit.core.sampling import Sampler, permutation
 
 
 @pytest.fixture(autouse=True)
@@ -85,8 +85,9 @@ def test_doubled_products_keep_nine_more_digits(transform):
 
 @pytest.mark.parametrize("count", [1, 2, 10, 16, 1001])
 def test_a_shuffle_is_a_permutation(count):
+    extent = Sampler("shuffle", 1, drops_rest=False).extent(count)
     orders = np.asarray(
-        jax.vmap(lambda seed: permutation(jax.random.key(seed), count)(jnp.arange(count)))(jnp.arange(50))
+        jax.vmap(lambda seed: permutation(jax.random.key(seed), extent, count + 50)(jnp.arange(count)))(jnp.arange(50))
     )
     assert (np.sort(orders) == np.arange(count)).all()
     if count > 1000:

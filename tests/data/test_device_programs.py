@@ -18,6 +18,8 @@ from gradfit.data import blocks
 from gradfit.data.rows import as_rows
 from gradfit.solve import plan, prepare
 
+pytestmark = pytest.mark.processes
+
 X, y = problem(4000, 4)
 WEIGHTS = np.linspace(1, 2, 4000)
 
@@ -73,7 +75,7 @@ def test_host_arrays_go_over_in_blocks(monkeypatch, waits):
 
 
 @pytest.mark.parametrize("options", [{}, {"method": "qr"}, {"method": "cg"}, {"loss": "huber"}], ids=str)
-def test_float32_data_gets_no_float64_copy(monkeypatch, options):
+def test_float32_data_gets_no_float64_copy(afresh, monkeypatch, options):
     monkeypatch.setattr(blocks, "_DEVICE_VALUES", 20_000)
     monkeypatch.setattr(matrices, "_BLOCK_VALUES", 20_000)
     monkeypatch.setattr(plan, "WIDE_COLUMNS", 10)

@@ -12,6 +12,8 @@ from gradfit.core import matrices
 from gradfit.data import blocks
 from gradfit.solve import plan
 
+pytestmark = pytest.mark.processes
+
 GPU = [pytest.mark.gpu, pytest.mark.skipif(jax.default_backend() != "gpu", reason="JAX has no GPU")]
 LAYOUTS = {
     "rows": ((4,), AxisType.Explicit, PartitionSpec("a")),
@@ -64,7 +66,7 @@ def test_the_matrix_free_route_gathers_nothing(where, largest_transfer, monkeypa
 
 
 @pytest.mark.parametrize("where", PLACES)
-def test_float32_device_arrays_another_loss_and_bad_values(where, monkeypatch):
+def test_float32_device_arrays_another_loss_and_bad_values(afresh, where, monkeypatch):
     monkeypatch.setattr(matrices, "_BLOCK_VALUES", 1500)
     X, y = (np.float32(values) for values in problem(4000, 4))
     for options in ({}, {"loss": "huber"}):

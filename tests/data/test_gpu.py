@@ -29,6 +29,7 @@ def on_gpu(*arrays):
 
 @pytest.mark.skipif(HAS_GPU, reason="there is a GPU, or this is the stand-in")
 @pytest.mark.parametrize("platforms", ["standin", "standin,cpu"], ids=["no cpu backend", "gpu by default"])
+@pytest.mark.processes
 def test_on_a_stand_in(platforms):
     command = [
         sys.executable,
@@ -60,13 +61,12 @@ class TestWithAGpu:
     def test_a_wide_factor_and_its_steps_stay_on_the_gpu(self, monkeypatch):
         for module in (compression, running):
             monkeypatch.setattr(module, "MOST_HOST_COLUMNS", 2)
-        monkeypatch.setattr(plan, "ONE_CALL_COLUMNS", 2)
         data = on_gpu(X, y)
         with calls() as made:
             model = gradfit.fit(*data)
         assert distance(model.theta, lstsq_theta(X, y)) < 1e-13
         assert [call.name for call in made if call.devices != {GPU}] == []
-        assert {"by_cholesky", "run"} <= {call.name for call in made}
+        assert {"_cholesky_on_device", "run"} <= {call.name for call in made}
 
     @pytest.mark.parametrize("moves", [False, True], ids=["host array", "device='gpu'"])
     def test_the_matrix_free_route_takes_host_and_sparse_matrices(self, monkeypatch, moves):

@@ -14,6 +14,8 @@ from support import problem
 
 import gradfit
 
+pytestmark = pytest.mark.processes
+
 X, y = problem(1000)
 FRAME = pd.DataFrame({"a": X[:, 0], "b": X[:, 1] + 1e6, "kind": np.repeat(["q", "r", "p", "q"], 250), "y": y})
 SCRIPT = """

@@ -66,6 +66,7 @@ def test_the_numbers_are_independent_standard_normals():
     assert abs(values).max() > 4.5
 
 
+@pytest.mark.optimized
 def test_the_host_and_a_device_make_the_same_rows_and_fewer_rows_are_the_first_of_more():
     data = gradfit.synthetic(30_000, 5, condition=3)
     fewer = gradfit.synthetic(7, 5, condition=3).arrays()

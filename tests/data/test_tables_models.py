@@ -245,6 +245,7 @@ def test_many_targets_are_read_in_linear_time():
     assert seconds(30_000) < 4 * 30 * seconds(1_000)
 
 
+@pytest.mark.processes
 def test_processes_that_each_hold_some_levels_agree(tmp_path):
     body = """
 frame = pd.DataFrame({"g": list("aabbcc"), "y": [9, 11, 19, 21, 29, 31]})

@@ -5,19 +5,16 @@ import pytest
 from support import compilations, distance, lstsq_theta, no_compilation, problem
 
 import gradfit
-from gradfit.solve import padding, plan, prepare
+from gradfit.solve import padding
 
 OPTIONS = [{}, {"l2": 0.3}, {"intercept": False}, {"weights": np.linspace(0, 2, 3000), "l2": 1e-3, "intercept": False}]
 
 
 @pytest.mark.parametrize("features", [3, 24])
 @pytest.mark.parametrize("options", OPTIONS, ids=["plain", "l2", "no intercept", "all"])
-def test_one_padded_call_agrees_with_the_usual_way_unpadded(monkeypatch, features, options):
+def test_a_padded_fit_agrees_with_one_unpadded(monkeypatch, features, options):
     X, y = problem(3000, features)
-    with monkeypatch.context() as patch:
-        patch.setattr(prepare, "factored", None)
-        padded = gradfit.fit(X + 1, y, **options)
-    monkeypatch.setattr(plan, "ONE_CALL_COLUMNS", 0)
+    padded = gradfit.fit(X + 1, y, **options)
     monkeypatch.setattr(padding, "_padded_size", lambda size, least: size)
     plain = gradfit.fit(X + 1, y, **options)
     assert (padded.status, padded.method) == (plain.status, plain.method) == ("converged", "whitened gd")
@@ -45,3 +42,38 @@ def test_a_hundred_widths_compile_four_times_and_descend_once():
     gradfit.descend(X[:, :2], y)
     with no_compilation():
         assert distance(gradfit.descend(X[:77, :9], y[:77]).theta, lstsq_theta(X[:77, :9], y[:77])) < 1e-4
+
+
+def test_ten_quantiles_and_ten_thresholds_compile_at_most_six_programs(afresh):
+    (X, y), before = problem(), compilations()
+    for q in np.linspace(0.05, 0.95, 10):
+        model = gradfit.fit(X, y, loss=gradfit.quantile(q))
+        assert abs((model.predict(X) > y).mean() - q) <= 4 / len(y)
+        residuals = gradfit.fit(X, y, loss=gradfit.huber(q / 5)).predict(X) - y
+        assert abs(residuals.clip(-q / 5, q / 5).sum()) < 1e-8
+    assert compilations() - before <= 6
+
+
+@pytest.mark.parametrize("size", [8, None])
+def test_twelve_row_counts_with_batches_compile_at_most_six_programs(afresh, size):
+    before = compilations()
+    for rows in np.geomspace(20, 100_000, 12).astype(int):
+        X, y = problem(rows)
+        model = gradfit.fit(
+            X, y, method="sgd", learning_rate=0.1, batch_size=size, sampling="ordered", tol=0, max_steps=1
+        )
+        theta, design = np.zeros(4), np.c_[np.ones(rows), X]
+        for batch in (slice(at, at + model.batch_size) for at in range(0, rows, model.batch_size)):
+            theta -= 0.1 * (design[batch] @ theta - y[batch]) @ design[batch] / len(y[batch])
+        assert distance(model.theta, theta) < 1e-12
+    assert compilations() - before <= 6
+
+
+@pytest.mark.parametrize("options", [{}, {"learning_rate": 0.1, "tol": 0, "max_steps": 3}], ids=["default", "steps"])
+@pytest.mark.filterwarnings("ignore::gradfit.RankWarning")
+def test_fewer_rows_than_columns_compile_once(options):
+    X, y = problem(100, 120)
+    gradfit.fit(X[:3], y[:3], **options)
+    with no_compilation():
+        models = [gradfit.fit(X[:rows], y[:rows], **options) for rows in (10, 40, 100)]
+    assert models[-1].cost == pytest.approx(((models[-1].predict(X) - y) ** 2).mean() / 2, abs=1e-12)

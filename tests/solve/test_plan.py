@@ -6,15 +6,19 @@ from gradfit.options import Options
 from gradfit.solve.plan import Shape, plans, suits_passes
 
 FACTORS = ["cholesky", "qr"]
+PLAIN_SGD = {"learning_rate": 0.1, "batch_size": 1, "tol": 0}
 
 
 @pytest.mark.parametrize(
     ("shape", "options", "routes"),
     [
-        (Shape("dense", 1_000, 32), {"l2": 1}, ["cholesky in one call", "qr"]),
+        (Shape("dense", 1_000, 32), {"l2": 1}, FACTORS),
         (Shape("dense", 1_000, 33), {}, FACTORS),
         (Shape("dense", 1_000, 32), {"history": True}, FACTORS),
-        (Shape("table", 1_000, 32), {}, FACTORS),
+        (Shape("dense", 4_000, 64), PLAIN_SGD, FACTORS),
+        (Shape("dense", 4_000, 65), PLAIN_SGD, ["rows alone", *FACTORS]),
+        (Shape("dense", 4_000, 65), PLAIN_SGD | {"tol": 1e-3}, FACTORS),
+        (Shape("dense", 4_000, 65), PLAIN_SGD | {"method": "momentum"}, FACTORS),
         (Shape("dense", 10**6, 199), {}, FACTORS),
         (Shape("dense", 2_000, 200), {}, ["float32 cholesky", *FACTORS]),
         (Shape("dense", 1_999, 200), {}, FACTORS),

@@ -35,8 +35,8 @@ def batches(sampling, size, seed):
     """The rows of each batch, without end."""
     sampler = Sampler(sampling, size, drops_rest=False)
     for epoch in itertools.count():
-        order = sampler.order(jax.random.fold_in(jax.random.key(seed), epoch), len(y))
-        places = np.arange(sampler.per_epoch(len(y)) * size).reshape(-1, size)
+        order = sampler.order(jax.random.fold_in(jax.random.key(seed), epoch), sampler.extent(len(y)), len(y))
+        places = np.arange(sampler.per_epoch(sampler.extent(len(y))) * size).reshape(-1, size)
         rows = np.asarray(order(jnp.asarray(places.clip(max=len(y) - 1), jnp.int32)))
         yield from rows if sampling == "replace" else (row[at < len(y)] for row, at in zip(rows, places, strict=True))
 

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from gradfit.cli import bench, demo, fit, predict, verify
-from gradfit.cli.cache import use_compilation_cache
 from gradfit.errors import DivergenceError
 from gradfit.text import printable
 
@@ -56,8 +55,6 @@ def launch() -> NoReturn:
     """The installed command, which unlike `main` may change the whole process."""
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    if "bench" not in sys.argv[1:2]:  # it reports compile times
-        use_compilation_cache()
     gc.set_threshold(100_000)  # importing JAX makes objects by the million, and next to no garbage
     status = main()
     if "gradfit.data.hosts" in sys.modules or "verify" in sys.argv[1:2]:  # peers or a user's script must wind down

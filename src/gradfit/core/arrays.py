@@ -38,6 +38,11 @@ def as_step(count: Any) -> np.ndarray:
     return np.array(count, np.int32)
 
 
+def next_count(count: Array) -> Array:
+    """One more, short of overflowing."""
+    return count + (count < np.iinfo(np.int32).max)
+
+
 def as_columns(values: Any) -> Any:
     return values.reshape(-1, 1) if values.ndim == 1 else values
 

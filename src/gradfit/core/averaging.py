@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import optax
 
-from gradfit.core.arrays import Array
+from gradfit.core.arrays import Array, next_count
 from gradfit.core.methods import Tuning, Wrapper
 from gradfit.core.objective import Objective, Point
 
@@ -30,6 +29,6 @@ class Averaged(Wrapper):
     def step(self, objective: Objective, mean: Point, memory: Any, tuning: Tuning) -> tuple[Array, AverageMemory]:
         assert tuning.first_averaged is not None
         iterate, inner = self.inner.step(objective, objective.at(memory.iterate), memory.inner, tuning)
-        updates = jnp.asarray(optax.safe_increment(memory.updates))
+        updates = next_count(memory.updates)
         counted = jnp.maximum(updates - tuning.first_averaged + 1, 1).astype(iterate.dtype)
         return mean.phi + (iterate - mean.phi) / counted, AverageMemory(iterate, inner, updates)

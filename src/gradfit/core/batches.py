@@ -12,12 +12,13 @@ from gradfit.core.curvature import Curvature, greatest_second_derivative, measur
 from gradfit.core.matrices import row_length
 from gradfit.core.methods import Method, Tuning, Wrapper
 from gradfit.core.objective import Objective, Point
-from gradfit.core.sampling import Sampler
+from gradfit.core.sampling import Extent, Sampler
 from gradfit.core.seeds import as_key
 
 CountName: TypeAlias = Literal["epochs", "batches"]
 
 _BLOCK_VALUES = 2**14  # batches are gathered this many values ahead, so that the waits for memory overlap
+_LEAST_BLOCKS = 8  # in the pool, most of which may be padding
 
 
 class BatchMemory(NamedTuple):
@@ -35,14 +36,15 @@ class Batches(Wrapper):
     is_singly: bool = False  # whether batches are drawn and counted one at a time
 
     def tune(self, objective: Objective, given: Tuning) -> Tuning:
+        if not self.needs_curvature(given):
+            return given
         curvature = measure(objective)
         if self.chooses_rate:
             # SVRG needs a quarter of the rate that suits the worst batch, and gains nothing from a rate so high
             # that an epoch shrinks the error more than e⁴ times: that only adds noise.
-            rows = len(objective.pool.rows.y)
-            size = self.sampler.size(rows)
+            rows, size, _ = self._extent(objective)
             steepest = 1 if objective.loss.is_quadratic else greatest_second_derivative(objective)
-            safe = 4 * (curvature.greatest + steepest * row_curvatures(objective).max() / size)
+            safe = 4 * (curvature.greatest + steepest * row_curvatures(objective, rows).max() / size)
             greatest = jnp.maximum(safe, curvature.least * rows / size / 4)
             curvature = Curvature(greatest / 10, greatest)  # which asks for a modest momentum
         return self.inner.constants(given._replace(curvature=curvature))
@@ -51,8 +53,8 @@ class Batches(Wrapper):
         anchor = Point(phi, jnp.zeros_like(phi[0]), jnp.zeros_like(phi)) if self.corrects else None
         return BatchMemory(self.inner.init(objective, phi, tuning), anchor)
 
-    def steps_per_epoch(self, objective: Objective) -> int:
-        return 1 if self.count == "epochs" else self.sampler.per_epoch(len(objective.pool.rows.y))
+    def steps_per_epoch(self, objective: Objective) -> Array | int:
+        return 1 if self.count == "epochs" else self.sampler.per_epoch(self._extent(objective))
 
     def stride(self, objective: Objective, step: Array) -> Array | int:
         """To the end of the epoch. Judging takes many times as long as a small batch."""
@@ -67,22 +69,23 @@ class Batches(Wrapper):
         self, objective: Objective, point: Point, memory: Any, tuning: Tuning, step: Array, count: Array | int
     ) -> tuple[Array, BatchMemory]:
         # A batch is too few rows to estimate a scale from, so it takes that of them all.
-        objective = replace(objective, loss=objective.loss._replace(held_scale=objective.scale(point.phi)))
+        objective = replace(objective, loss=replace(objective.loss, held_scale=objective.scale(point.phi)))
         assert objective.seed is not None
-        rows = objective.pool.rows
-        size, per_epoch = self.sampler.size(len(rows.y)), self.sampler.per_epoch(len(rows.y))
+        rows, extent = objective.pool.rows, self._extent(objective)
+        size = self.sampler.slots(len(rows.y))
         epoch, first = self._place(objective, step)
-        count = per_epoch if self.count == "epochs" else count
-        order = self.sampler.order(jax.random.fold_in(as_key(objective.seed), epoch), len(rows.y))
+        count = self.sampler.per_epoch(extent) if self.count == "epochs" else count
+        order = self.sampler.order(jax.random.fold_in(as_key(objective.seed), epoch), extent, len(rows.y))
         anchor = memory.anchor and jax.tree.map(lambda new, old: jnp.where(first == 0, new, old), point, memory.anchor)
-        ahead = 1 if self.is_singly else min(max(_BLOCK_VALUES // (size * row_length(rows.X)), 1), per_epoch)
+        block_rows = min(_BLOCK_VALUES // row_length(rows.X), len(rows.y) // _LEAST_BLOCKS)
+        ahead = 1 if self.is_singly else max(block_rows // size, 1)
 
         def update(batch: Objective, carry: tuple[Array, Any]) -> tuple[Array, Any]:
             batch = replace(batch, anchor=anchor)
             return self.inner.step(batch, batch.at(carry[0]), carry[1], tuning)
 
         def through_block(number: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
-            block = objective.on(self.sampler.draw(rows, order, first + number * ahead, ahead))
+            block = objective.on(self.sampler.draw(rows, extent, order, first + number * ahead, ahead))
             if ahead == 1:
                 return update(block, carry)
             updates = jnp.minimum(count - number * ahead, ahead)
@@ -92,7 +95,10 @@ class Batches(Wrapper):
         return phi, BatchMemory(inner, anchor)
 
     def stable_rate(self, objective: Objective, given: Tuning, noise: Scalar = 0.0) -> Array:
-        return self.inner.stable_rate(objective, given, batch_noise(objective, self.sampler))
+        return self.inner.stable_rate(objective, given, batch_noise(objective, self.sampler, self._extent(objective)))
+
+    def _extent(self, objective: Objective) -> Extent:
+        return objective.pool.extent or self.sampler.extent(len(objective.pool.rows.y))
 
     def _place(self, objective: Objective, step: Array) -> tuple[Array, Array]:
         """The epoch that this step begins in, and how many of its batches are done."""

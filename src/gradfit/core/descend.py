@@ -15,7 +15,7 @@ from gradfit.core.factor import Factor, by_cholesky, by_qr, uncorrected_error
 from gradfit.core.history import History
 from gradfit.core.implicit import on_its_face, with_implicit_derivative, zero_with_derivative
 from gradfit.core.jax_settings import arithmetic
-from gradfit.core.losses import Pinball
+from gradfit.core.losses import Loss, Pinball
 from gradfit.core.objective import Pool
 from gradfit.core.penalty import Penalty
 from gradfit.core.preconditioner import Preconditioner, precondition
@@ -78,7 +78,7 @@ def solve(
     if not recipe.on_rows:
         problem = factor.problem(problem.penalty, intercept)
     else:
-        preconditioner = for_the_rows(preconditioner, problem, recipe.loss)
+        preconditioner = for_the_rows(preconditioner, problem, settings.loss)
 
     task = Task(
         problem, preconditioner, settings, pool, data.validation and _held_out(recipe, data.validation, intercept)
@@ -87,7 +87,7 @@ def solve(
     result = finalise(result, rounding_error(result.theta, preconditioner.on(result.face)), settings.tol)
     if data.weights is not None:
         result = result._replace(status=Status(xp.where((data.weights < 0).any(), DIVERGED, result.status.code)))
-    return result._replace(cost=total_cost(result.theta, data.problem(intercept), recipe.loss)), task
+    return result._replace(cost=total_cost(result.theta, data.problem(intercept), settings.loss)), task
 
 
 def solve_with_derivatives(
@@ -98,11 +98,11 @@ def solve_with_derivatives(
     problem, preconditioner, dtype = data.problem(intercept), task.preconditioner.on(result.face), result.theta.dtype
     tol = jnp.maximum(default_tol(dtype), settings.tol if recipe.stop == "error" else 0)
     is_optimum = (result.error < tol) & ~preconditioner.undetermined.any()
-    is_optimum &= not isinstance(recipe.loss.of, Pinball)  # whose optimum jumps
+    is_optimum &= not isinstance(settings.loss.of, Pinball)  # whose optimum jumps
     if problem.penalty.kinks is None:
-        theta = with_implicit_derivative(result.theta, problem, recipe.loss, preconditioner, is_optimum)
+        theta = with_implicit_derivative(result.theta, problem, settings.loss, preconditioner, is_optimum)
     else:
-        theta = on_its_face(result.theta, problem, recipe.loss, _face_solver(recipe, task, result.theta), is_optimum)
+        theta = on_its_face(result.theta, problem, settings.loss, _face_solver(recipe, task, result.theta), is_optimum)
 
     steering = (settings.tuning.learning_rate, settings.tuning.momentum, settings.theta0)
     theta += zero_with_derivative(jnp.where(is_optimum, 0, jnp.nan).astype(dtype), steering)
@@ -110,7 +110,7 @@ def solve_with_derivatives(
     if history is not None:  # the path has no derivative, and must not seem to have one of 0
         unknown = zero_with_derivative(jnp.full((), jnp.nan, dtype), (steering, data))
         history = _plus(history, unknown)
-    return _at(theta, result, problem, recipe)._replace(history=history)
+    return _at(theta, result, problem, settings.loss)._replace(history=history)
 
 
 def solve_unrolled(
@@ -130,13 +130,13 @@ def solve_unrolled(
         # The factor has no derivative, so steps that depend on it must not seem to have one.
         unknown = zero_with_derivative(jnp.full((), jnp.nan, theta.dtype), data._replace(validation=None))
         theta, history = theta + unknown, history and _plus(history, unknown)
-    return _at(theta, result, problem, recipe)._replace(history=history)
+    return _at(theta, result, problem, settings.loss)._replace(history=history)
 
 
-def _at(theta: Array, result: Result, problem: Problem, recipe: Recipe) -> Result:
+def _at(theta: Array, result: Result, problem: Problem, loss: Loss) -> Result:
     """With all that follows from θ worked out again, so that it has θ's derivatives."""
-    result = result._replace(theta=theta, cost=total_cost(theta, problem, recipe.loss))
-    return result._replace(scale=residual_scale(theta, problem, recipe.loss)) if recipe.loss.estimates_scale else result
+    result = result._replace(theta=theta, cost=total_cost(theta, problem, loss))
+    return result._replace(scale=residual_scale(theta, problem, loss)) if loss.estimates_scale else result
 
 
 def _solved_as_a_constant(

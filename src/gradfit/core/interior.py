@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve
 
-from gradfit.core.arrays import Array, epsilon, reciprocal
+from gradfit.core.arrays import Array, Scalar, epsilon, reciprocal
 from gradfit.core.cost import predictions
 from gradfit.core.losses import Pinball
 from gradfit.core.methods import Method, Tuning
@@ -137,7 +137,7 @@ def _step(
     return phi, slacks, step, gap(slacks), jnp.abs(imbalance).max()
 
 
-def _centred(residual: Array, product: Array, span: float) -> Slacks:
+def _centred(residual: Array, product: Array, span: Scalar) -> Slacks:
     """For rows with these residuals, with both pairs at this product times the span of the slopes."""
     lesser = product + product**2 / (jnp.hypot(product, residual / 2) + jnp.abs(residual) / 2)
     excess, shortfall = lesser + jnp.maximum(residual, 0), lesser + jnp.maximum(-residual, 0)

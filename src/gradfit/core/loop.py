@@ -37,7 +37,8 @@ def start(recipe: Recipe, task: Task) -> State:
     else:  # without an intercept, θ₀ stays 0
         phi = objective.phi(jnp.asarray(theta0).at[0].multiply(jnp.max(task.problem.ones)))
     phi = objective.feasible(phi)
-    tuning, points = recipe.method.tune(objective, task.settings.tuning), recipe.history_points
+    tuning = recipe.method.tune(objective, task.settings.tuning) if recipe.measures else task.settings.tuning
+    points = recipe.history_points
     return State(
         step=jnp.int32(-1),
         point=Point(phi, costs=jnp.full_like(phi[0], jnp.inf), gradient=jnp.zeros_like(phi)),

@@ -1,8 +1,8 @@
 """What one residual costs. A residual is h(x) − y."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,40 +17,59 @@ HUBER_THRESHOLD = 1.35  # scales, which on normal errors keeps most of least squ
 _MOST_SCALE_STEPS = 100
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Huber:
     """Squared within the threshold and linear beyond (Huber, 1964)."""
 
-    threshold: float
+    threshold: Scalar
 
     def __call__(self, residual: Array) -> jax.Array:
         clipped = jnp.clip(residual, -self.threshold, self.threshold)
         return clipped * (residual - clipped / 2)
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Pinball:
     """Linear on each side of zero (Koenker and Bassett, 1978)."""
 
-    over: float  # the cost of each unit by which the hypothesis is too high
-    under: float
+    over: Scalar  # the cost of each unit by which the hypothesis is too high
+    under: Scalar
 
     def __call__(self, residual: Array) -> Any:
-        return namespace(residual).maximum(self.over * residual, -self.under * residual)
+        return namespace(residual, self.over).maximum(self.over * residual, -self.under * residual)
 
 
-class Loss(NamedTuple):
-    of: Callable[..., Array]  # of each residual
-    is_quadratic: bool = False  # then the Hessian is constant, and compressed rows can stand in for the real ones
-    is_convex: bool = False  # then any point with a zero gradient is an optimum
-    estimates_scale: bool = False  # then a residual costs σ·(½ + of(r/σ)), at the σ that makes the mean least
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Function:
+    """Any other loss. It is compiled into a program, where the numbers of those above are arguments."""
+
+    function: Callable[..., Array]
+
+    def __call__(self, residual: Array) -> Array:
+        return self.function(residual)
+
+
+def _flag() -> bool:
+    return field(default=False, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Loss:
+    of: Huber | Pinball | Function  # of each residual
+    is_quadratic: bool = _flag()  # then the Hessian is constant, and compressed rows can stand in for the real ones
+    is_convex: bool = _flag()  # then any point with a zero gradient is an optimum
+    estimates_scale: bool = _flag()  # then a residual costs σ·(½ + of(r/σ)), at the σ that makes the mean least
     held_scale: Array | None = None  # in place of that σ
     unit: Array | None = None  # that the residuals come in, and whose square the cost goes in; None for y's own
 
     def mean(self, residuals: Array, weights: Array | None, total_weight: Scalar) -> Array:
         """For each target."""
         if self.unit is not None:
-            return self._replace(unit=None).mean(residuals * self.unit, weights, total_weight) / self.unit / self.unit
+            return replace(self, unit=None).mean(residuals * self.unit, weights, total_weight) / self.unit / self.unit
         if self.estimates_scale:
             scale = self.scale(residuals, weights, total_weight) if self.held_scale is None else self.held_scale
             losses = self.at_scale(residuals, scale)
@@ -89,7 +108,7 @@ def _squared(residual: Array) -> Array:
     return residual**2 / 2
 
 
-SQUARED = Loss(_squared, is_quadratic=True, is_convex=True)
+SQUARED = Loss(Function(_squared), is_quadratic=True, is_convex=True)
 LOSSES = {
     "squared": SQUARED,
     "huber": Loss(Huber(HUBER_THRESHOLD), is_convex=True, estimates_scale=True),
@@ -118,7 +137,7 @@ def quantile(q: float) -> Pinball:
 
 def as_loss(given: LossName | LossFunction) -> Loss:
     if callable(given):
-        return Loss(given, is_convex=isinstance(given, Huber | Pinball))
+        return Loss(given, is_convex=True) if isinstance(given, Huber | Pinball) else Loss(Function(given))
     if given not in LOSSES:
         names = ", ".join(map(repr, LOSSES))
         raise ValueError(

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
-import optax
 
-from gradfit.core.arrays import Array, Scalar, reciprocal
+from gradfit.core.arrays import Array, Scalar, next_count, reciprocal
 from gradfit.core.curvature import Curvature, measure
 from gradfit.core.objective import Objective, Point
-from gradfit.core.optax_update import updated
+from gradfit.core.optax_update import optax, updated
 from gradfit.core.result import Face
 from gradfit.core.start import Start, at_the_mean, at_zero
+from gradfit.protocols import Optimizer, Schedule
 
 DescentName: TypeAlias = Literal["auto", "gd", "momentum", "nesterov", "cg", "adam", "lbfgs", "sgd", "svrg"]
 
@@ -33,7 +33,7 @@ class Method:
     """All that the loop knows of an optimizer. It is compiled in, so its numbers travel apart, as a `Tuning`."""
 
     chooses_rate: bool = True
-    schedule: optax.Schedule | None = None
+    schedule: Schedule | None = None
     in_batches: bool = False
 
     takes: ClassVar[tuple[str, ...]] = ("learning_rate", "batch_size", "average")  # the options that apply to it
@@ -75,7 +75,7 @@ class Method:
         """The most steps that it would take before the run is judged again."""
         return 1
 
-    def steps_per_epoch(self, objective: Objective) -> int:
+    def steps_per_epoch(self, objective: Objective) -> Array | int:
         return 1
 
     def singly(self) -> "Method":
@@ -154,7 +154,7 @@ class GradientDescent(Method):
 
     def step(self, objective: Objective, point: Point, count: Any, tuning: Tuning) -> tuple[Array, Any]:
         alpha = self.rate(count, tuning, point.phi)
-        return point.phi - alpha * point.gradient, optax.safe_increment(count) if self.schedule else None
+        return point.phi - alpha * point.gradient, next_count(count) if self.schedule else None
 
     def rate(self, count: Any, tuning: Tuning, phi: Array) -> Array:
         return jnp.asarray(self.schedule(count) if self.schedule else tuning.learning_rate, phi.dtype)
@@ -171,7 +171,7 @@ class GradientDescent(Method):
 
 
 class _Optax(Method):
-    def transformation(self, tuning: Tuning) -> optax.GradientTransformation:
+    def transformation(self, tuning: Tuning) -> Optimizer:
         """Built while tracing, so that a new rate doesn't recompile."""
         raise NotImplementedError
 
@@ -189,9 +189,9 @@ class Momentum(_Optax):
     is_linear = True
     nesterov: ClassVar[bool] = False
 
-    def transformation(self, tuning: Tuning) -> optax.GradientTransformation:
+    def transformation(self, tuning: Tuning) -> Optimizer:
         rate: Any = self.schedule or tuning.learning_rate
-        return optax.sgd(rate, tuning.momentum, nesterov=self.nesterov)
+        return optax().sgd(rate, tuning.momentum, nesterov=self.nesterov)
 
     def constants(self, given: Tuning) -> Tuning:
         assert given.curvature is not None
@@ -228,13 +228,13 @@ class Adam(_Optax):
 
     rate: ClassVar[float] = 0.1  # Adam steps about this far, and preconditioning puts the answer about 1 away
 
-    def transformation(self, tuning: Tuning) -> optax.GradientTransformation:
+    def transformation(self, tuning: Tuning) -> Optimizer:
         if not self.chooses_rate or tuning.curvature is None:
             rate: Any = self.schedule or tuning.learning_rate
-            return optax.adam(rate)
+            return optax().adam(rate)
         # As gradients vanish, Adam becomes momentum at the rate α / ε. That is stable at 10 / L, or 1 / L in batches.
         final_rate = (1 if self.in_batches else 10) / tuning.curvature.greatest
-        return optax.adam(self.rate, eps=self.rate / final_rate)
+        return optax().adam(self.rate, eps=self.rate / final_rate)
 
     def constants(self, given: Tuning) -> Tuning:
         return given._replace(learning_rate=jnp.array(self.rate)) if self.chooses_rate else given
@@ -253,8 +253,8 @@ class LBFGS(_Optax):
 
     takes = ()
 
-    def transformation(self, tuning: Tuning) -> optax.GradientTransformation:
-        return optax.lbfgs()
+    def transformation(self, tuning: Tuning) -> Optimizer:
+        return optax().lbfgs()
 
     def tune(self, objective: Objective, given: Tuning) -> Tuning:
         return given
@@ -264,12 +264,12 @@ class LBFGS(_Optax):
 class UsersOptax(_Optax):
     """Any optax transformation."""
 
-    given: optax.GradientTransformation
+    given: Optimizer
 
     takes = ("batch_size", "average")
     treats_entries_alike = False  # it may add noise to each entry, or average over them
 
-    def transformation(self, tuning: Tuning) -> optax.GradientTransformation:
+    def transformation(self, tuning: Tuning) -> Optimizer:
         return self.given
 
     def tune(self, objective: Objective, given: Tuning) -> Tuning:

@@ -17,6 +17,7 @@ from gradfit.core.losses import Loss
 from gradfit.core.matrices import as_dense
 from gradfit.core.penalty import Kinks
 from gradfit.core.preconditioner import Precondition, Preconditioner
+from gradfit.core.sampling import Extent
 from gradfit.core.typical import typical_value
 
 _SCALES_IN_A_COST = 100  # the cost is about σ, unless σ has vanished or outliers are wild
@@ -40,6 +41,7 @@ class Pool(NamedTuple):
 
     rows: Problem
     place: Place = Place()
+    extent: Extent | None = None  # left out, none of the rows is padding
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Objective:
             if not loss.is_quadratic:
                 if y_centre is None:
                     y_centre = problem.ones * typical_value(problem.y, problem.weights)
-                loss, problem = loss._replace(unit=unit), problem._replace(y=problem.y - y_centre)
+                loss, problem = replace(loss, unit=unit), problem._replace(y=problem.y - y_centre)
         problem = problem._replace(y=problem.y / unit, penalty=problem.penalty.smooth)
         preconditioner = preconditioner._replace(y_scale=preconditioner.y_scale / unit)
         uncentring = preconditioner.coordinates("none")

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -82,15 +81,13 @@ class Preconditioner(NamedTuple):
 
 
 def precondition(
-    factor: Factor, penalty: Penalty, intercept: Scalar, find_subspace: Callable[..., Subspace] = curved_subspace
+    factor: Factor, penalty: Penalty, intercept: bool, find_subspace: Callable[..., Subspace] = curved_subspace
 ) -> Preconditioner:
-    """`intercept` is 1 or 0, and may be traced."""
     xp, n = namespace(factor.triangle), factor.features
     triangle, inverse = factor.triangle, factor.inverse
-    may_lack_intercept = isinstance(intercept, jax.Array) or not intercept
     mean = xp.where(intercept, factor.mean, 0)
     # The penalty, and the means that no intercept takes up, act as more rows.
-    extra = [(factor.mean - mean)[None]] if may_lack_intercept else []
+    extra = [] if intercept else [factor.mean[None]]
     if penalty.has_ridge:
         extra.append(penalty.curvature[:, None] ** 0.5 * xp.eye(n, triangle.shape[1], dtype=triangle.dtype))
     if extra:
@@ -104,12 +101,12 @@ def precondition(
     curved = find_subspace(triangle, inverse, noise, mean[:n])
 
     rounding = factor.rounding
-    if may_lack_intercept:  # H is then mostly the means, and only the rest of it carries the factor's rounding
+    if not intercept:  # H is then mostly the means, and only the rest of it carries the factor's rounding
         centred, whole = (
             ((part[:, None] * curved.whitener) ** 2).sum() for part in (column_norms(factor.triangle[:, :n]), spread)
         )
         share = xp.maximum((centred * reciprocal(whole)) ** 0.5, epsilon(triangle))
-        rounding = rounding * xp.where(intercept, 1, share)
+        rounding = rounding * share
     return Preconditioner(
         mean=mean[:n],
         spread=spread,

@@ -79,12 +79,12 @@ def hides_a_column(rows: Array, root: Array, whitener: Array, noise: Array) -> A
 def curved_subspace(triangle: Array, inverse: Array | None, noise: Array, mean: Array) -> Subspace:
     if len(triangle) <= len(noise):
         return _without_flat_directions(triangle, noise, mean)
-    whole = whole_space(triangle, inverse, noise, mean)
+    whole = _whole_space(triangle, inverse, noise, mean)
     is_full_rank = ~whole.undetermined[0]
     return with_fallback(is_full_rank, whole, lambda given: _without_flat_directions(given, noise, mean), triangle)
 
 
-def whole_space(triangle: Array, inverse: Array | None, noise: Array, mean: Array) -> Subspace:
+def _whole_space(triangle: Array, inverse: Array | None, noise: Array, mean: Array) -> Subspace:
     """The quick answer. Unless the columns are clearly of full rank, it calls every parameter undetermined."""
     xp, n = namespace(triangle), len(noise)
     root = triangle[:n, :n]

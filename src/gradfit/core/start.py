@@ -1,16 +1,14 @@
 """Where a descent starts, unless the user says. Each function gives φ."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from gradfit.core.arrays import Array, absolute
 from gradfit.core.cost import predictions, total_cost
-from gradfit.core.losses import Loss
+from gradfit.core.losses import Huber, Loss
 from gradfit.core.objective import Objective
 from gradfit.core.typical import typical_size
 
@@ -41,7 +39,7 @@ def at_a_resistant_fit(objective: Objective) -> Array:
     problem, preconditioner = objective.problem, objective.preconditioner
 
     def step_from(theta: Array, threshold: Array) -> Array:
-        loss = Loss(partial(optax.huber_loss, delta=threshold))
+        loss = Loss(Huber(threshold))
         return preconditioner.newton_step(jax.grad(total_cost)(theta, problem, loss))
 
     def improve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -70,6 +70,8 @@ def judge(
     method, tol = recipe.method, settings.tol
 
     def with_error(point: Point, exactly: bool) -> tuple[Point, Array]:
+        if not recipe.measures:
+            return point, jnp.full_like(tol, jnp.inf)
         error = method.error(objective, point, memory, tuning, exactly)
         if exactly and objective.loss.estimates_scale:
             error = jnp.where(objective.has_lost_its_scale(point), jnp.inf, error)
@@ -82,7 +84,7 @@ def judge(
     change = absolute(objective.cost(point.costs - previous.costs))
     settled = recipe.stop == "cost_change" and (tol > 0) & _has_settled(method, tol, step, change, error, before)
     # A rate that the user chose gets all of its steps: a schedule may yet change its fortunes.
-    patience = float(method.patience * method.steps_per_epoch(objective)) + before.last_gain // 2
+    patience = float(method.patience) * method.steps_per_epoch(objective) + before.last_gain // 2
     stalled = method.chooses_rate and recipe.stop != "validation" and (tol > 0) & (step - before.last_gain > patience)
     exhausted = step >= settings.max_steps
     if method.estimates_error or not objective.loss.is_quadratic:  # the error was only an estimate
@@ -92,7 +94,10 @@ def judge(
 
     least_fall = 0.0 if objective.loss.is_quadratic else jnp.where(jnp.isinf(error), CRAWL, 0)
     verdict = _remembering(before, step, point, previous, error, change, least_fall)
-    diverged = _has_diverged(method, objective, tuning, point, verdict, exhausted)
+    if recipe.measures or recipe.on_rows:
+        diverged = _has_diverged(method, objective, tuning, point, verdict, exhausted)
+    else:  # the costs are worked out afterwards
+        diverged = ~jnp.isfinite(point.phi.sum())
     if not objective.loss.is_quadratic:
         stalled |= (tol > 0) & jnp.isinf(error) & ~point.gradient.any()  # on a plateau of the loss
         has_no_derivative = jnp.isfinite(point.costs).all() & ~jnp.isfinite(point.gradient).all()

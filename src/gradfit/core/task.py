@@ -19,7 +19,6 @@ class Recipe(NamedTuple):
     """What is compiled into the loop."""
 
     method: Method
-    loss: Loss
     precondition: Precondition
     start: Start
     stop: StopName
@@ -27,11 +26,13 @@ class Recipe(NamedTuple):
     on_rows: bool = False  # whether the cost is that of the rows, and not of a compressed problem
     centres: bool = True  # whether to subtract the means from X itself, which copies it
     may_be_flat: bool = True  # whether the bowl may have flat directions
+    measures: bool = True  # whether the curvature is known, and with it the error
 
 
 class Settings(NamedTuple):
     """The numbers that steer a run."""
 
+    loss: Loss
     tuning: Tuning
     tol: Array
     max_steps: Array
@@ -50,7 +51,9 @@ class Task(NamedTuple):
     validation: Problem | None = None
 
     def objective(self, recipe: Recipe) -> Objective:
-        objective = Objective.of(self.problem, recipe.loss, self.preconditioner, recipe.precondition, recipe.centres)
+        objective = Objective.of(
+            self.problem, self.settings.loss, self.preconditioner, recipe.precondition, recipe.centres
+        )
         pool = self.pool or objective.pool
         return replace(
             objective,

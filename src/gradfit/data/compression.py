@@ -2,13 +2,12 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 
 import jax
 import numpy as np
 
 from gradfit.core.arrays import Array, namespace
-from gradfit.core.factor import FINAL_ERROR, by_cholesky, by_qr
+from gradfit.core.factor import FINAL_ERROR, Cholesky, by_cholesky, by_qr
 from gradfit.core.jax_settings import own_settings
 from gradfit.data.blocks import fold, one_blas_thread, shifted
 from gradfit.data.compressed import Compressed
@@ -20,7 +19,6 @@ from gradfit.programs import compiled
 
 _RESIDUAL_DIGITS = 1e10  # a mean squared residual this many times the factor's rounding has ten digits
 _LIGHT_COLUMNS = range(65, 1025)  # here NumPy's and SciPy's BLAS threads hinder each other more than they help
-_cholesky_on_device = compiled(partial(by_cholesky, precision=np.float64))
 
 
 def compress_rows(rows: Rows, allowed_error: float = FINAL_ERROR) -> Compressed:
@@ -103,6 +101,11 @@ def as_compressed(
         omissions=rows.omissions,
         inverse=inverse,
     )
+
+
+@compiled
+def _cholesky_on_device(offset: Array, products: Array, squares: Array) -> Cholesky:
+    return by_cholesky(offset, products, squares, np.float64)
 
 
 @dataclass(frozen=True)

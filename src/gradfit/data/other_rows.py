@@ -5,20 +5,24 @@ from typing import TypeVar
 
 import numpy as np
 
+from gradfit.core.arrays import namespace
 from gradfit.core.by_hand import residuals
 from gradfit.core.cost import Problem, costs
+from gradfit.core.factor import CORRECTABLE_ERROR
 from gradfit.core.losses import Loss
 from gradfit.core.penalty import Penalty
 from gradfit.data.compressed import Compressed
 from gradfit.data.compression import compress_chunk
 from gradfit.data.residuals import mean_squares
-from gradfit.data.rows import Rows
+from gradfit.data.rows import Rows, is_sparse
 from gradfit.data.schema import Schema
 from gradfit.data.sources import Data, merged
 from gradfit.data.streams import Stream
 from gradfit.programs import compiled
 
 Part = TypeVar("Part", bound=Rows | Compressed)
+
+_TILED_VALUES = 2**24  # of y, repeated for each θ that shares a pass
 
 
 def in_columns(data: Part, schema: Schema | None, features: int, targets: int) -> Part:
@@ -41,13 +45,26 @@ def stacked_costs(theta: np.ndarray, problem: Problem) -> np.ndarray:
     return np.reshape(each, (*theta.shape[:-2], theta.shape[-1]))
 
 
-def mean_squared_errors(theta: np.ndarray, data: Rows | Compressed) -> np.ndarray:
+def mean_squared_errors(theta: np.ndarray, data: Data) -> np.ndarray:
     """Shaped as `stacked_costs`."""
-    theta = theta.astype(np.float64)
+    if isinstance(data, Stream):
+        parts = [(mean_squared_errors(theta, rows), rows.weight) for rows in data if rows.used]
+        return np.average([errors for errors, _ in parts], axis=0, weights=[weight for _, weight in parts])
+    theta, targets = theta.astype(np.float64), theta.shape[-1]
+    columns = np.moveaxis(theta, -2, 0).reshape(theta.shape[-2], -1)
+    if isinstance(data, Rows) and columns.shape[1] > max(data.features / 2, targets) and not is_sparse(data.X):
+        data = compress_chunk(data, CORRECTABLE_ERROR)  # which costs less than so many products
     if isinstance(data, Compressed):
         return 2 * stacked_costs(theta, data.as_factor().problem(Penalty(), intercept=1.0))
-    each = [mean_squares(one, data) for one in theta.reshape(-1, *theta.shape[-2:])]
-    return np.reshape(each, (*theta.shape[:-2], theta.shape[-1]))
+    size = max(_TILED_VALUES // data.y.size, 1) * targets
+    groups = np.split(columns, range(size, columns.shape[1], size), axis=1)
+    tile = namespace(data.y).tile
+    errors = np.concatenate(
+        [mean_squares(some, replace(data, y=tile(data.y, some.shape[1] // targets))) for some in groups]
+    )
+    if not np.isfinite(errors).all():
+        data.require_finite()
+    return errors.reshape(*theta.shape[:-2], targets)
 
 
 def mean_losses(thetas: np.ndarray, data: Rows | Compressed, loss: Loss) -> np.ndarray:
@@ -56,10 +73,7 @@ def mean_losses(thetas: np.ndarray, data: Rows | Compressed, loss: Loss) -> np.n
         return mean_squared_errors(thetas, data).mean(axis=1)
     assert isinstance(data, Rows)
     rows = data.gathered()
-    each = [
-        compiled(Loss.mean, static=1)(loss, residuals(theta, rows.X, rows.y), rows.weights, rows.weight)
-        for theta in thetas
-    ]
+    each = [compiled(Loss.mean)(loss, residuals(theta, rows.X, rows.y), rows.weights, rows.weight) for theta in thetas]
     return np.mean(each, axis=1)
 
 
@@ -72,8 +86,6 @@ def r_squared(theta: np.ndarray, schema: Schema | None, data: Data) -> np.ndarra
             continue
         found = mean_squared_errors(theta, part)
         if isinstance(part, Rows):
-            if not np.isfinite(found).all():
-                part.require_finite()
             part = compress_chunk(replace(part, X=part.y[:, :1] * 0, schema=None, given_precision=0.0))
         errors, targets = errors + part.weight * found, [merged([*targets, part])]
     if not targets:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradfit.core.arrays import Array, namespace
+from gradfit.core.arrays import Array, Scalar, namespace
 from gradfit.core.by_hand import gradient_sums, residuals, sum_of_squares
 from gradfit.core.doubled import Doubled, Sliced, rounded
 from gradfit.core.penalty import Penalty
@@ -23,8 +23,8 @@ def mean_squares(theta: np.ndarray, rows: Rows) -> np.ndarray:
     rows = rows.with_weights_in_range()
     if is_sparse(rows.X):
         return np.asarray(sum_of_squares(residuals(theta, rows.X, rows.y), rows.weights)) / rows.weight
-    unit = np.ones(theta.shape[1])
-    return gradient_and_mean_squares(Doubled.of(theta), rows, rows.weight, Penalty(), find_origin(rows), unit)[1]
+    origin = find_origin(rows)
+    return fold(rows, _squares, _about(origin, theta, 1.0), origin, block_values=CACHE_VALUES * 4)[0] / rows.weight
 
 
 def exact_mean_squares(theta: np.ndarray, rows: Rows) -> Doubled:
@@ -59,14 +59,25 @@ def gradient_and_mean_squares(
     if origin is None:  # the slices are several copies of a block, so the blocks are smaller
         sums, squares = _total(parts, CACHE_VALUES // 2, _doubled_sums, theta, unit)
     else:
-        shifted_theta = np.array(theta.high)
-        shifted_theta[0] += 0 if origin.X is None else origin.X @ shifted_theta[1:]
-        shifted_theta[0] -= 0 if origin.y is None else origin.y / unit
-        first, rest, squares = _total(parts, CACHE_VALUES * 4, _plain_sums, shifted_theta, unit, origin)
+        first, rest, squares = _total(
+            parts, CACHE_VALUES * 4, _plain_sums, _about(origin, theta.high, unit), unit, origin
+        )
         sums = np.vstack([first, rest if origin.X is None else rest + origin.X[:, None] * first])
     if penalty.has_ridge:
         sums = penalty.gradient(theta) * np.array(weight) + sums
     return np.asarray(rounded(sums)) / weight, squares / weight
+
+
+def _about(origin: Origin, theta: Array, unit: Scalar) -> np.ndarray:
+    """θ for the rows less this origin."""
+    moved = np.array(theta)
+    moved[0] += 0 if origin.X is None else origin.X @ moved[1:]
+    moved[0] -= 0 if origin.y is None else origin.y / unit
+    return moved
+
+
+def _squares(X: Array, y: Array, weights: Array | None, theta: Array, origin: Origin) -> tuple[Array]:
+    return (sum_of_squares(residuals(theta, shifted(X, origin.X), shifted(y, origin.y)), weights),)
 
 
 def _total(parts: Iterable[Rows], block_values: int, kernel: Any, *arguments: Any) -> tuple[Any, ...]:

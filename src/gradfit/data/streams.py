@@ -11,12 +11,12 @@ import numpy as np
 
 from gradfit.core.arrays import Value
 from gradfit.core.jax_settings import Item
+from gradfit.core.sampling import DEFAULT_BATCH
 from gradfit.data.compressed import Compressed
 from gradfit.data.compression import compress_chunk
 from gradfit.data.rows import Rows
 from gradfit.data.schema import NO_TERMS, Schema, merged_schema
 from gradfit.limits import MAX_COLUMNS, MAX_LOADED_BYTES, check_factor_size
-from gradfit.options import DEFAULT_BATCH
 from gradfit.progress import progress_bar
 
 _GROUP_VALUES = 2**20  # fewer are compressed so quickly that the overhead of each group would show

@@ -58,6 +58,11 @@ class Saved(NamedTuple):
     condition: float | None
     curvature: tuple[float, float] | None = None
 
+    @classmethod
+    def of_changed_data(cls, targets: int) -> "Saved":
+        unknown = np.full(targets, np.nan)
+        return cls(Quality(unknown, unknown), Uncertainty(_CHANGED), condition=None)
+
     def robust_roots(self, leverage_power: int) -> Iterator[np.ndarray]:
         raise ValueError("robust standard errors need the rows, which a saved model doesn't hold; fit again")
 

@@ -10,8 +10,10 @@ from gradfit.core.history import History
 from gradfit.core.result import StatusName
 from gradfit.data.schema import Omissions, Schema
 from gradfit.model.evidence import Evidence, Saved
+from gradfit.model.when_asked import may_wait
 
 
+@may_wait("error", "evidence")
 @dataclass(frozen=True, eq=False)
 class Fitted:
     theta: np.ndarray  # the intercept first; 0 there without one

@@ -4,7 +4,7 @@ import operator
 import os
 from collections.abc import Iterator
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict, Unpack, get_args, overload
 
 import jax
@@ -143,18 +143,18 @@ class Model(Fitted):
         storage.write(path, self.__getstate__())
 
     def __copy__(self) -> "Model":
-        return replace(self)
+        return Model(**vars(self))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
         """Shares the evidence and the checkpoint, which never change and may refer to rows too large to copy."""
         own = {name: value for name, value in vars(self).items() if name not in ("evidence", "checkpoint")}
-        return replace(self, **deepcopy(own, memo))
+        return Model(**vars(self) | deepcopy(own, memo))
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickled model, like a saved one, leaves the training rows behind."""
         evidence = self.evidence
         saved = Saved(evidence.quality, evidence.uncertainty, evidence.condition, evidence.curvature)
-        return {**vars(self), "evidence": saved, "checkpoint": None}
+        return {**vars(self), "error": self.error, "evidence": saved, "checkpoint": None}
 
     def _as_features(self, X: Any) -> Any:
         if type(X) is np.ndarray:  # entering the settings would take longer than a small prediction

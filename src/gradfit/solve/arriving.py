@@ -6,13 +6,12 @@ window stands in for them all, and the run can't converge.
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 
 import jax
 import numpy as np
 
-from gradfit.core.arrays import as_step
-from gradfit.core.batches import Batches
+from gradfit.core.arrays import EPS, as_step
 from gradfit.core.cost import Problem
 from gradfit.core.loop import State
 from gradfit.core.objective import Place, Pool
@@ -24,6 +23,7 @@ from gradfit.data.compression import compress_chunk
 from gradfit.data.other_rows import stacked_costs
 from gradfit.data.rows import Rows
 from gradfit.data.schema import Schema
+from gradfit.data.sources import merged
 from gradfit.data.streams import Stream
 from gradfit.options import Options
 from gradfit.progress import progress_bar
@@ -31,27 +31,32 @@ from gradfit.solve import driver, runs
 from gradfit.solve.driver import Run
 from gradfit.solve.held_out import Validation, with_validation
 from gradfit.solve.on_rows import problem_of_rows
-from gradfit.solve.prepare import Grid, Prepared, as_task, factored, place_in_rows, shape_of
+from gradfit.solve.padding import with_longer_pool
+from gradfit.solve.plan import Plan, suits_the_rows_alone
+from gradfit.solve.prepare import Grid, Prepared, as_task, factored, place_in_rows, prepare, shape_of
 
 
 def run_as_rows_arrive(
     stream: Stream, options: Options, validation: Validation, grid: Grid | None = None
 ) -> tuple[Prepared, Run]:
     _check_passes(stream, options)
-    descent, windows = _Descent(options, validation, grid), stream.windows(options.batch_size)
+    windows = stream.windows(options.batch_size)
     first = next(windows, None)
     if first is None:
         raise ValueError("there are no rows to fit")
-    windows = chain([first], windows)
+    if options.batch_size is None:  # the last window may be short, but that mustn't shrink its batches
+        options = replace(options, batch_size=options.sampler.extent(max(len(first), 1)).batch_size)
+    windows, descent = chain([first], windows), _Descent(options, validation, grid)
     if stream.rereadable and (_needs_all_rows_first(options) or _gains_from_all_rows(first, options)):
         windows = stream.in_schema(descent.survey(windows).schema).windows(options.batch_size)
     else:
         windows = _in_columns(first.schema, windows)
+        if stream.rereadable and first.used and suits_the_rows_alone(first.features, options, is_stream=True):
+            descent.stand_in = prepare(first, Plan("rows alone"), options)
     with progress_bar(options.progress, "rows", None) as report:
         while descent.take_pass(windows, report) and stream.rereadable and options.max_steps is not None:
-            assert descent.seen is not None
-            windows = stream.in_schema(descent.seen.schema).windows(options.batch_size)
-    return descent.finish()
+            windows = stream.in_schema(descent.schema).windows(options.batch_size)
+    return descent.finish(stream)
 
 
 class _Descent:
@@ -70,6 +75,13 @@ class _Descent:
         self.pass_start = options.resume.place if options.resume else Place()
         self.step = options.steps_done
         self.has_begun = False
+        self.stand_in: Prepared | None = None  # the first window, for a run that needs no factor
+        self.windows_seen = 0
+
+    @property
+    def schema(self) -> Schema | None:
+        assert self.seen is not None
+        return self.stand_in.unmeasured.tally.schema if self.stand_in and self.stand_in.unmeasured else self.seen.schema
 
     def survey(self, windows: Iterator[Rows]) -> Compressed:
         """A pass that takes no steps."""
@@ -89,7 +101,8 @@ class _Descent:
                 self._compress(window)
             if not window.used:
                 continue
-            pool = Pool(self._rows(window), Place(as_step(step), as_step(epoch)))
+            place, extent = Place(as_step(step), as_step(epoch)), self.options.sampler.extent(len(window))
+            pool = Pool(self._rows(window), place, extent)
             if not self.has_begun:
                 self._begin(pool)
             step, epoch = self._take_window(pool), epoch + 1
@@ -103,17 +116,25 @@ class _Descent:
             )
         return self._end_pass(epoch)
 
-    def finish(self) -> tuple[Prepared, Run]:
+    def finish(self, stream: Stream) -> tuple[Prepared, Run]:
         settings = self.task.settings._replace(max_steps=as_step(self.step))
         if (np.asarray(self.state.verdict.status) == RUNNING).any():  # the rows ran out before the steps
             self._see(*runs.judge(self.recipe, self.task._replace(settings=settings), self.state, settings.max_steps))
         result = jax.tree.map(np.asarray, self.result)
-        assert self.prepared.problem is not None
-        return self.prepared, Run(_with_true_costs(result, self.prepared.problem), self.state, self.pass_start)
+        if (unmeasured := self.prepared.unmeasured) is None:
+            return self.prepared, Run(_with_true_costs(result, self.prepared.problem), self.state, self.pass_start)
+        assert self.seen is not None
+        options, pool, count = self.options, self.prepared.pool, self.windows_seen
+        read = Stream(lambda: islice(stream.windows(options.batch_size), count), rereadable=True)
+        unmeasured.rows, unmeasured.tally = read, replace(self.seen, schema=self.schema)
+        unmeasured.prepare = lambda: factored(merged(read.compressed_parts(False)), options)._replace(pool=pool)
+        return self.prepared, Run(unmeasured.settled(result, settings.theta0), self.state, self.pass_start)
 
     def _compress(self, window: Rows) -> None:
+        if self.stand_in:  # only to count the rows
+            window = replace(window, X=window.y, schema=None, given_precision=EPS)
         self.seen = compress_chunk(window) if self.seen is None else self.seen + compress_chunk(window)
-        self.rows_seen += len(window)
+        self.rows_seen, self.windows_seen = self.rows_seen + len(window), self.windows_seen + 1
 
     def _begin(self, pool: Pool) -> None:
         self._stand_on_rows_seen(pool)
@@ -127,12 +148,15 @@ class _Descent:
 
     def _take_window(self, pool: Pool) -> int:
         """The step at which the next window begins."""
-        self.task, first = driver.in_dtype(self.task._replace(pool=pool)), pool.place.step
-        assert isinstance(self.recipe.method, Batches)
+        self.task, first = (
+            with_longer_pool(self.recipe, driver.in_dtype(self.task._replace(pool=pool))),
+            pool.place.step,
+        )
+        assert pool.extent is not None
         if self.options.count == "epochs":
             self._see(runs.through_pool(self.recipe, self.task, self.state), self.result)
             return int(first)
-        last = min(int(first) + self.recipe.method.sampler.per_epoch(len(pool.rows.y)), np.iinfo(np.int32).max)
+        last = min(int(first) + self.options.sampler.per_epoch(pool.extent), np.iinfo(np.int32).max)
         self._see(*runs.advance(self.recipe, self.task, self.state, as_step(last)))
         self.step = max(self.step, min(last, int(self.task.settings.max_steps)))
         return last
@@ -155,13 +179,12 @@ class _Descent:
         assert self.seen is not None
         shape_of(self.seen, self.options)
         first_window = self.prepared.pool if self.has_begun else pool.rows  # the last may be short
-        self.prepared = factored(self.seen, self.options)._replace(pool=first_window)
-        self.prepared = with_validation(self.prepared, self.validation, self.seen.schema, self.options)
+        self.prepared = (self.stand_in or factored(self.seen, self.options))._replace(pool=first_window)
+        self.prepared = with_validation(self.prepared, self.validation, self.schema, self.options)
         recipe, task = as_task(self.prepared, self.options, self.grid, is_arriving=True)
         if not self.has_seen_all and self.options.stop == "error":
             task = task._replace(settings=task.settings._replace(tol=np.zeros_like(task.settings.tol)))
-        self.recipe = recipe._replace(method=self.recipe.method) if self.has_begun else recipe
-        self.task = driver.in_dtype(task._replace(pool=pool))
+        self.recipe, self.task = recipe, with_longer_pool(recipe, driver.in_dtype(task._replace(pool=pool)))
 
     def _rows(self, window: Rows) -> Problem:
         """With weights whose mean over the rows seen is 1."""
@@ -204,8 +227,7 @@ def _needs_all_rows_first(options: Options) -> bool:
 def _gains_from_all_rows(first: Rows, options: Options) -> bool:
     """The levels, the mean weight and the curvature would otherwise be those of the rows so far."""
     has_levels = first.schema is not None and any(column.kind == "text" for column in first.schema.features)
-    chooses_momentum = options.method in ("momentum", "nesterov") and options.momentum is None
-    return has_levels or chooses_momentum or first.weights is not None
+    return has_levels or options.chooses_momentum or first.weights is not None
 
 
 def _in_columns(schema: Schema | None, windows: Iterator[Rows]) -> Iterator[Rows]:

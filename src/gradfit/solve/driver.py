@@ -17,7 +17,7 @@ from gradfit.core.result import RUNNING, Result
 from gradfit.core.task import Recipe, Task
 from gradfit.progress import progress_bar
 from gradfit.solve import runs
-from gradfit.solve.padding import trimmed, with_more_columns
+from gradfit.solve.padding import trimmed, with_longer_pool, with_more_columns
 
 Report: TypeAlias = Callable[[int, str], None]
 
@@ -48,10 +48,14 @@ class Run(NamedTuple):
     place: Place = Place()
 
 
-def drive(recipe: Recipe, task: Task, progress: bool | None, resume: Checkpoint | None = None) -> Run:
-    """The result is of NumPy arrays."""
+def drive(
+    recipe: Recipe, task: Task, progress: bool | None, resume: Checkpoint | None = None, others: Sequence[Task] = ()
+) -> Run:
+    """The result is of NumPy arrays. In a sweep, `others` may hold the data of each seed after the first."""
     features, is_brief, state = len(task.preconditioner.mean), _is_brief(recipe, task), None
-    task = with_more_columns(recipe, in_dtype(task), is_brief)
+    task, *others = (with_more_columns(recipe, in_dtype(each), is_brief) for each in (task, *others))
+    place = task.pool.place if task.pool else Place()
+    task = with_longer_pool(recipe, runs.stacked([task, *others]) if others else task)
     if is_brief and not resume:  # one call, and so a third of the overhead
         result = runs.whole(recipe, task)
     else:
@@ -61,7 +65,6 @@ def drive(recipe: Recipe, task: Task, progress: bool | None, resume: Checkpoint 
                 report(int(np.asarray(result.steps).max()), f"error {np.asarray(result.error).max():.1e}")
                 if watcher:
                     watcher.see(result)
-    place = task.pool.place if task.pool else Place()
     return Run(trimmed(jax.tree.map(np.asarray, result), features), None if is_brief else state, place)
 
 
@@ -78,7 +81,9 @@ def stretches(
         state, result = runs.resume(recipe, task, resume.state)
         yield state, result
     else:
-        state = runs.start(recipe, task)
+        state = runs.start(
+            recipe, task if recipe.method.chooses_rate else task._replace(pool=None)
+        )  # so it compiles once
     work = math.prod(task.problem.X.shape) * state.step.size + _STEP_OVERHEAD
     length = 1.0 if recipe.method.in_batches else max(_FIRST_STRETCH_WORK / work, 1)
     while (np.asarray(state.verdict.status) == RUNNING).any():
@@ -109,6 +114,6 @@ def in_dtype(task: Task) -> Task:
 
 def _is_brief(recipe: Recipe, task: Task) -> bool:
     """Whitened descent at its own rate lands on a quadratic's optimum at once, and ends within a few steps."""
-    is_newton = recipe.precondition == "whiten" and recipe.loss.is_quadratic and recipe.method.chooses_rate
+    is_newton = recipe.precondition == "whiten" and task.settings.loss.is_quadratic and recipe.method.chooses_rate
     is_plain = recipe.method.is_linear and not recipe.method.in_batches
     return is_newton and is_plain and bool(task.settings.tol > 0)

@@ -44,13 +44,13 @@ def probe(
     mean, variance = means_and_variances(rows)
     if not np.isfinite(variance).all():
         return None
-    scaling = _scaling(mean, variance, rows, problem.penalty, options)
+    scaling = scaling_of(mean, variance, rows, problem.penalty, options)
     varies = np.append(False, scaling.spread > 0)
     start = np.where(varies, np.random.default_rng(0).standard_normal(len(varies)), 0)[:, None]
     unit = power_of_two_above(scaling.y_scale)
     with one_blas_thread():
         descent = Options(method="cg", tol=0, theta0=scaling.whitened.theta(start) * unit)
-    recipe = descent.recipe(len(rows), len(varies))._replace(centres=False, may_be_flat=False)
+    recipe = descent.recipe(len(varies))._replace(centres=False, may_be_flat=False)
     settings = descent.settings((len(varies), len(unit)), options.float_type, most_steps)
     task = in_dtype(Task(problem._replace(y=problem.y * 0), scaling, settings))
 
@@ -113,7 +113,9 @@ def _apparent_condition(X: np.ndarray) -> float:
     return math.sqrt(mean_square) + math.sqrt(mean_square - 1) if 1 < mean_square < np.inf else 1.0
 
 
-def _scaling(mean: np.ndarray, variance: np.ndarray, rows: Rows, penalty: Penalty, options: Options) -> Preconditioner:
+def scaling_of(
+    mean: np.ndarray, variance: np.ndarray, rows: Rows, penalty: Penalty, options: Options
+) -> Preconditioner:
     """What the columns' moments say. It takes the scaled Hessian for the identity."""
     n = rows.features
     centre = mean[:n] if options.intercept else np.zeros(n)

@@ -1,5 +1,6 @@
 """The rows themselves as a `Problem` for the compiled loop."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,7 +16,7 @@ from gradfit.data.devices import cpu_devices, default_device, placed_like
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.solve.host_matrix import HostProducts
 
-_LENT_VALUES = 2**18  # fewer are copied in no time
+POOL_VALUES = 2**21  # up to here, batches are drawn from a padded copy, which takes far less time than compiling
 
 
 def problem_of_rows(
@@ -26,14 +27,17 @@ def problem_of_rows(
     def placed(values: Array) -> Array:
         if isinstance(rows.X, jax.Array):
             return placed_like(rows.X, values).astype(dtype)
-        return _aligned_copy(values, dtype)
+        return aligned_copy(values, dtype)
 
+    X: Matrix
+    if is_pool and isinstance(rows.X, np.ndarray) and rows.X.size <= POOL_VALUES:
+        X = rows.X.astype(dtype, copy=False)  # until it is padded
+    elif is_pool and _can_lend(rows.X, dtype):
+        X = Borrowed.of(rows.X)
+    else:
+        X = host.matrix if host else _matrix(rows, dtype)
     return Problem(
-        X=Borrowed.of(rows.X)
-        if is_pool and _can_lend(rows.X, dtype)
-        else host.matrix
-        if host
-        else _matrix(rows, dtype),
+        X=X,
         y=placed(rows.y),
         ones=float(intercept),
         weights=None if rows.weights is None else placed(rows.weights),
@@ -44,7 +48,7 @@ def problem_of_rows(
 
 def _can_lend(X: Any, dtype: Any) -> bool:
     is_plain = isinstance(X, np.ndarray) and X.dtype == dtype and X.flags.c_contiguous and X.flags.aligned
-    return is_plain and X.size > _LENT_VALUES and len(X) > ALIGNMENT and default_device() in cpu_devices()
+    return is_plain and len(X) > ALIGNMENT and default_device() in cpu_devices()
 
 
 def _matrix(rows: Rows, dtype: Any) -> Matrix:
@@ -62,21 +66,27 @@ def _matrix(rows: Rows, dtype: Any) -> Matrix:
     if isinstance(X, jax.Array):
         X = placed_like(X, X)
     elif default_device() in cpu_devices() or not X.dtype.isnative:
-        return _aligned_copy(X, dtype)
+        return aligned_copy(X, dtype)
     else:
         X = jax.device_put(X)
     return Narrower.of(X) if X.dtype.itemsize < np.dtype(dtype).itemsize else X.astype(dtype)
 
 
-def _aligned_copy(X: Array, dtype: Any) -> np.ndarray:
-    """JAX takes over an array aligned to 64 bytes as it is. Its own copy would be three times slower."""
-    raw = np.empty(X.size * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
-    copy = raw[-raw.ctypes.data % ALIGNMENT :][: len(raw) - ALIGNMENT].view(dtype).reshape(X.shape)
-    size = max(2**20 // X.shape[1], 1)
+def aligned_copy(X: Array, dtype: Any, rows: int = 0) -> np.ndarray:
+    """With zeros after it, up to this many rows.
+
+    JAX takes over an array aligned to 64 bytes as it is. Its own copy would be three times slower.
+    """
+    *stack, count, width = X.shape
+    shape = (*stack, max(count, rows), width)
+    raw = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
+    copy = raw[-raw.ctypes.data % ALIGNMENT :][: len(raw) - ALIGNMENT].view(dtype).reshape(shape)
+    size = max(2**20 // width, 1)
 
     def fill(starts: Iterable[int]) -> None:
         for start in starts:
-            copy[start : start + size] = X[start : start + size]
+            span = np.s_[..., start : min(start + size, count), :]
+            copy[span] = X[span]
 
-    in_threads(fill, range(0, len(X), size))
+    in_threads(fill, range(0, count, size))
     return copy

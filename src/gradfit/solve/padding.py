@@ -9,16 +9,19 @@ from typing import Any
 import jax
 import numpy as np
 
+from gradfit.core.batches import Batches
 from gradfit.core.cost import Problem
 from gradfit.core.result import Result
 from gradfit.core.task import Recipe, Task
 from gradfit.data.rows import Rows
 from gradfit.solve.host_matrix import HostMatrix
+from gradfit.solve.on_rows import POOL_VALUES, aligned_copy
 
 _LEAST_BRIEF_COLUMNS = 16  # a step or two on this many columns cost no more than on one
 _DOUBLING_COLUMNS = 128  # past this, doubling would cost more than compiling, so each doubling has four sizes
 _MOST_COLUMNS = 1_024  # past this, the pass over the rows outweighs compiling, and a padded copy is large
 _LEAST_ROWS = 256
+_POOL_GROWTH = 16
 _MOST_VALUES = 2**20  # up to here, steps on twice the rows cost far less than compiling
 
 
@@ -45,22 +48,37 @@ def with_longer_products(problem: Problem) -> Problem:
     )
 
 
+def with_longer_pool(recipe: Recipe, task: Task) -> Task:
+    """In memory that JAX can take over. Rows of padding are never drawn, so they cost next to nothing."""
+    pool, method = task.pool, recipe.method
+    if pool is None or not isinstance(method, Batches):
+        return task
+    X, y, _, weights, *_ = pool.rows
+    pool = pool._replace(extent=pool.extent or method.sampler.extent(y.shape[-2]))
+    if isinstance(X, np.ndarray) and X.size <= POOL_VALUES:
+        length = _LEAST_ROWS
+        while length < X.shape[-2]:
+            length *= _POOL_GROWTH
+        length = min(length, POOL_VALUES // (X.size // X.shape[-2]))
+        X, y, weights = jax.tree.map(lambda values: aligned_copy(values, values.dtype, length), (X, y, weights))
+    return task._replace(pool=pool._replace(rows=pool.rows._replace(X=X, y=y, weights=weights)))
+
+
 def with_more_columns(recipe: Recipe, task: Task, is_brief: bool) -> Task:
-    """The task itself if padding would change its steps, or copy much."""
+    """And more rows in the triangle. Each only where that changes no step, and copies little."""
     problem, preconditioner, settings = task.problem, task.preconditioner, task.settings
     X, root = problem.X, preconditioner.root
-    if not (isinstance(X, np.ndarray) and root is not None and X.shape[1] <= _MOST_COLUMNS):
+    is_timed = recipe.on_rows and settings.loss.is_quadratic  # the user asked for steps on these very rows
+    if not isinstance(X, np.ndarray) or root is None or is_timed or X.size > 2 * _MOST_VALUES:
         return task
-    is_compressed = np.ndim(problem.ones) > 0
-    is_timed = recipe.on_rows and recipe.loss.is_quadratic  # the user asked for steps on these very rows
-    has_other_rows = task.pool is not None or task.validation is not None
-    if not recipe.method.treats_entries_alike or has_other_rows or is_timed or X.size > 2 * _MOST_VALUES:
-        return task
-
-    least = _LEAST_BRIEF_COLUMNS if is_brief else 1
-    n, r, targets = _padded_size(X.shape[1], least), _padded_size(len(root), least), problem.y.shape[1]
-    if is_compressed:  # a row for the means, one for what is unexplained, and the triangle
-        m = _padded_size(len(X) - 2, least) + 2
+    n, r, targets, least = X.shape[1], len(root), problem.y.shape[1], _LEAST_BRIEF_COLUMNS if is_brief else 1
+    is_alike = recipe.method.treats_entries_alike
+    if is_alike and task.pool is None and task.validation is None and n <= _MOST_COLUMNS:
+        n = _padded_size(n, least)
+    if is_alike or recipe.precondition != "whiten":  # whitened, φ has an entry for each row of the triangle
+        r = min(max(_power_of_two(r), _DOUBLING_COLUMNS), n)
+    if np.ndim(problem.ones):  # compressed: a row for the means, one for what is unexplained, and the triangle
+        m = max(r + 2, len(X))
         problem = problem._replace(y=_enlarged(problem.y, m, targets), ones=_enlarged(problem.ones, m, 1))
     problem = problem._replace(
         X=_enlarged(X, len(problem.y), n),
@@ -78,11 +96,7 @@ def with_more_columns(recipe: Recipe, task: Task, is_brief: bool) -> Task:
     )
     if settings.theta0 is not None:
         settings = settings._replace(theta0=_enlarged(settings.theta0, *settings.theta0.shape[:-2], n + 1, targets))
-    return Task(problem, preconditioner, settings)
-
-
-def brief_size(features: int) -> int:
-    return _padded_size(features, _LEAST_BRIEF_COLUMNS)
+    return task._replace(problem=problem, preconditioner=preconditioner, settings=settings)
 
 
 def trimmed(result: Result, features: int) -> Result:

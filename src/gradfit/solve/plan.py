@@ -12,7 +12,7 @@ from gradfit.limits import MAX_FALLBACK_COLUMNS
 from gradfit.options import Options
 from gradfit.penalties import is_given
 
-ONE_CALL_COLUMNS = 32  # up to here, calling NumPy for a factor takes longer than the factor does
+FREE_FACTOR_COLUMNS = 64  # up to here a factor costs little more than the pass that checks the rows
 FLOAT32_COLUMNS = 200  # from here float32 products save more than the passes that correct them cost
 FLOAT32_ROWS_PER_COLUMN = 10  # with fewer rows, the factorization outweighs the products
 FLOAT32_PRODUCTS_ERROR = 0.3  # the estimate of float32's error is pessimistic, and the passes stop if they don't gain
@@ -28,15 +28,14 @@ PROBE_STEPS = (50, 10_000)  # the least that is worth starting, and the most unl
 
 
 class Shape(NamedTuple):
-    kind: Literal["dense", "sparse", "table", "device", "compressed"]  # "dense" is an array in host memory
+    kind: Literal["dense", "sparse", "device", "compressed"]  # "dense" is an array in host memory
     rows: int  # of positive weight
     features: int
     nonzeros: int = 0  # of a sparse matrix
-    targets: int = 1
 
 
 class Plan(NamedTuple):
-    route: Literal["matrix-free", "float32 cholesky", "cholesky in one call", "cholesky", "qr", "compressed"]
+    route: Literal["rows alone", "matrix-free", "float32 cholesky", "cholesky", "qr", "compressed"]
     allowed_error: float = 0.0  # in theta, from a Cholesky factor
     probe_steps: int = 0  # that the matrix-free route may spend on finding the curvature
     has_fallback: bool = True  # whether a factor can follow the matrix-free route
@@ -52,7 +51,7 @@ def plans(shape: Shape, options: Options) -> list[Plan]:
     m, n = shape.rows, shape.features
     factor_rows = n if options.has_ridge else min(m, n)
     can_factor = factor_rows * n <= MAX_FALLBACK_COLUMNS**2
-    found = []
+    found = [Plan("rows alone")] if suits_the_rows_alone(n, options) else []
     if steps := _probe_steps(shape, options, can_factor):
         found.append(Plan("matrix-free", probe_steps=steps, has_fallback=can_factor))
         if not can_factor:
@@ -61,11 +60,17 @@ def plans(shape: Shape, options: Options) -> list[Plan]:
     if refines and shape.kind != "device" and n >= FLOAT32_COLUMNS and m >= FLOAT32_ROWS_PER_COLUMN * n:
         found.append(Plan("float32 cholesky", allowed_error=FLOAT32_PRODUCTS_ERROR, refines=True))
     if m > n and options.method != "qr":
-        in_one_call = refines and _suits_one_call(shape, options)
-        found.append(
-            Plan("cholesky in one call" if in_one_call else "cholesky", allowed_error(options), refines=refines)
-        )
+        found.append(Plan("cholesky", allowed_error(options), refines=refines))
     return [*found, Plan("qr", refines=refines)]
+
+
+def suits_the_rows_alone(features: int, options: Options, is_stream: bool = False) -> bool:
+    """Whether the steps and their end owe nothing to a factor, and one would cost more than a pass."""
+    is_wide = features > (WIDE_COLUMNS if is_stream else FREE_FACTOR_COLUMNS)
+    if not (is_wide and options.needs_rows and options.tol == 0 and options.stop == "error"):
+        return False
+    needs_curvature = options.chooses_rate or options.chooses_momentum or options.corrects_batches
+    return not (needs_curvature or options.has_kinks) and options.chosen_precondition(has_factor=True) == "none"
 
 
 def suits_a_working_set(shape: Shape, options: Options) -> bool:
@@ -105,13 +110,6 @@ def expected_steps(condition: float) -> float:
     """Conjugate-gradient steps for the probe and the fit together, at this condition number of X."""
     shrinkage = max(condition - 1, 1e-3) / (condition + 1)  # of the error in each step; never quite 0
     return math.log(1e-15) / math.log(shrinkage)
-
-
-def _suits_one_call(shape: Shape, options: Options) -> bool:
-    """Not a table: reading one outweighs the gain, and a command would wait for the longer compilation."""
-    is_usual = options.float_type is np.float64 and options.theta0 is None and not options.keeps_history
-    is_usual = is_usual and options.has_plain_penalty
-    return is_usual and shape.kind in ("dense", "device") and shape.features <= ONE_CALL_COLUMNS and shape.targets == 1
 
 
 def allowed_error(options: Options) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,39 +14,38 @@ from gradfit.core.objective import Place, Pool
 from gradfit.core.penalty import Penalty
 from gradfit.core.preconditioner import Preconditioner, precondition
 from gradfit.core.rank import curved_subspace, unexamined_space
-from gradfit.core.result import Result
 from gradfit.core.seeds import Seed, key_words
 from gradfit.core.task import Recipe, Settings, Task, for_the_rows
 from gradfit.data.compressed import Compressed
 from gradfit.data.compression import compress_by_cholesky, compress_by_qr
 from gradfit.data.devices import cpu_devices, default_device
 from gradfit.data.fingerprint import Fingerprint
-from gradfit.data.moments import column_spreads, second_moments
+from gradfit.data.moments import column_spreads, means_and_variances, second_moments
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.data.schema import NO_TERMS
 from gradfit.limits import check_factor_size
 from gradfit.options import Options
 from gradfit.solve.host_matrix import HostMatrix, HostProducts
-from gradfit.solve.matrix_free import probe
+from gradfit.solve.matrix_free import probe, scaling_of
 from gradfit.solve.on_rows import problem_of_rows
-from gradfit.solve.one_call import solve_in_one_call
 from gradfit.solve.padding import with_longer_products, with_more_rows
-from gradfit.solve.plan import Plan, Shape
+from gradfit.solve.plan import Plan, Shape, plans
+from gradfit.solve.unmeasured import Unmeasured
 
 _IN_PLACE_VALUES = 2**21
 _LARGE_OFFSET = 100  # times the spread: a larger mean costs the gradient enough digits to be worth a centred copy
 
 
 class Prepared(NamedTuple):
-    """Either `compressed` or `fingerprint` is set."""
+    """One of `compressed`, `fingerprint` and `unmeasured` is set."""
 
-    problem: Problem | None  # None if `result` is set
+    problem: Problem
     preconditioner: Preconditioner
     penalty: Penalty
     compressed: Compressed | None = None
     fingerprint: Fingerprint | None = None
+    unmeasured: Unmeasured | None = None
     host: HostProducts | None = None  # keeps the problem's X alive
-    result: Result | None = None  # where one call both prepared and ran
     pool: Problem | None = None  # the rows that mini-batches are drawn from
     validation: Problem | None = None
 
@@ -69,8 +68,7 @@ def shape_of(data: Rows | Compressed, options: Options) -> Shape:
     if not data.used:
         raise ValueError("every weight is zero" if len(data) else "there are no rows to fit")
     if not is_sparse(data.X):
-        kind: Literal["dense", "table"] = "dense" if data.schema is None else "table"
-        return Shape(kind if data.on_host else "device", data.used, data.features, targets=data.y.shape[1])
+        return Shape("dense" if data.on_host else "device", data.used, data.features)
     return Shape("sparse", data.used, data.features, data.X.nnz)
 
 
@@ -81,7 +79,7 @@ def prepare(data: Rows | Compressed, plan: Plan, options: Options) -> Prepared |
     prepared = _for_the_cost(data, plan, options)
     if prepared is None or not options.is_batched:
         return prepared
-    if options.costs_on_rows and prepared.host is None:
+    if options.costs_on_rows and prepared.host is None and len(prepared.problem.y) == len(data):
         return prepared._replace(pool=prepared.problem)
     rows = data.with_weights_in_range()
     return prepared._replace(
@@ -92,27 +90,41 @@ def prepare(data: Rows | Compressed, plan: Plan, options: Options) -> Prepared |
 def _for_the_cost(data: Rows, plan: Plan, options: Options) -> Prepared | None:
     if plan.route == "matrix-free":
         return _matrix_free(data, plan, options)
-    if plan.route == "qr":
-        compressed: Compressed | None = compress_by_qr(data)
-    else:
-        precision = np.float32 if plan.route == "float32 cholesky" else np.float64
-        moments = second_moments(data, precision)
-        if plan.route == "cholesky in one call" and (
-            solved := solve_in_one_call(data, moments, plan.allowed_error, options)
-        ):
-            compressed, preconditioner, result = solved
-            return Prepared(None, preconditioner, options.penalty(data.features), compressed, result=result)
-        compressed = compress_by_cholesky(data, moments, plan.allowed_error, precision)
-    if compressed is None:
-        return None
-    prepared = factored(compressed, options)
-    if not options.costs_on_rows:
+    prepared = _unmeasured(data, options) if plan.route == "rows alone" else _with_a_factor(data, plan, options)
+    if prepared is None or not options.costs_on_rows:
         return prepared
-    # Rows of no weight would change the batches, and the time of a step that the user wants to measure.
-    rows = data if options.is_batched or not options.compress else with_more_rows(data)
+    rows = with_more_rows(data) if options.compress else data  # else the user wants to time a step on these rows
     in_place = is_sparse(data.X) or _is_quicker_in_place(data, prepared.preconditioner, options)
     problem, host = _on_rows(rows, prepared.penalty, options, in_place and not options.has_kinks)
     return prepared._replace(problem=problem, host=host)
+
+
+def _with_a_factor(rows: Rows, plan: Plan, options: Options) -> Prepared | None:
+    if plan.route == "qr":
+        return factored(compress_by_qr(rows), options)
+    precision = np.float32 if plan.route == "float32 cholesky" else np.float64
+    compressed = compress_by_cholesky(rows, second_moments(rows, precision), plan.allowed_error, precision)
+    return None if compressed is None else factored(compressed, options)
+
+
+def _unmeasured(rows: Rows, options: Options) -> Prepared | None:
+    """Its problem is a blank row, whose cost is NaN."""
+    mean, variance = means_and_variances(rows)
+    if not np.isfinite(variance).all():
+        return None
+    penalty = options.penalty(rows.features, column_spreads(rows) if options.standardize else None)
+    scaling = scaling_of(mean, variance, rows, penalty, options)
+    X, y = np.zeros((1, rows.features)), np.full((1, rows.y.shape[1]), np.nan)
+
+    def usual() -> Prepared | None:
+        return next(
+            filter(None, (prepare(rows, plan, options) for plan in plans(shape_of(rows, options), options)[1:])), None
+        )
+
+    unmeasured = Unmeasured(rows, rows, penalty, np.asarray(scaling.y_scale), usual)
+    return Prepared(
+        Problem(X, y, float(options.intercept), None, 1.0, penalty), scaling, penalty, unmeasured=unmeasured
+    )
 
 
 def as_task(
@@ -120,12 +132,13 @@ def as_task(
 ) -> tuple[Recipe, Task]:
     """What the loop is given."""
     problem, has_factor = prepared.problem, prepared.compressed is not None
-    assert problem is not None
     preconditioner, rows = loop_preconditioner(prepared, options), len((prepared.pool or problem).y)
     shape = (len(preconditioner.mean) + 1, len(preconditioner.y_scale))
-    recipe = options.recipe(rows, shape[0] * shape[1] * (len(grid.rates) * len(grid.seeds) if grid else 1), has_factor)
+    recipe = options.recipe(shape[0] * shape[1] * (len(grid.rates) * len(grid.seeds) if grid else 1), has_factor)
     settings = options.settings(shape, options.float_type, options.step_limit(rows, has_factor, is_arriving))
-    recipe = recipe._replace(may_be_flat=has_factor and bool(preconditioner.undetermined.any()))
+    recipe = recipe._replace(
+        may_be_flat=has_factor and bool(preconditioner.undetermined.any()), measures=not prepared.unmeasured
+    )
     if options.costs_on_rows or not has_factor:
         recipe = recipe._replace(
             centres=bool(_is_offset(preconditioner) and has_factor and not isinstance(problem.X, HostMatrix | Sparse))
@@ -146,7 +159,7 @@ def as_task(
 
 
 def loop_preconditioner(prepared: Prepared, options: Options) -> Preconditioner:
-    if prepared.problem is None or (prepared.compressed is not None and not options.costs_on_rows):
+    if prepared.compressed is not None and not options.costs_on_rows:
         return prepared.preconditioner
     return for_the_rows(prepared.preconditioner, prepared.problem, as_loss(options.loss))
 

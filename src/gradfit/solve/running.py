@@ -1,6 +1,6 @@
 """From a prepared problem to its finalised result."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from operator import itemgetter
@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from gradfit.core.error import finalise, rounding_error
+from gradfit.core.jax_settings import own_settings
 from gradfit.core.result import CONVERGED, Result, Status
 from gradfit.core.stopping import default_tol
 from gradfit.core.task import Task
@@ -16,13 +17,12 @@ from gradfit.data.devices import MOST_HOST_COLUMNS, cpu_device, on_device
 from gradfit.options import Options
 from gradfit.solve import driver, runs
 from gradfit.solve.driver import Run
+from gradfit.solve.padding import with_longer_pool, with_more_columns
 from gradfit.solve.plan import is_refined
 from gradfit.solve.prepare import Grid, Prepared, as_task, loop_preconditioner
 
 
 def run(prepared: Prepared, options: Options) -> Run:
-    if prepared.result is not None:
-        return Run(prepared.result)
     if options.is_direct:
         return Run(_solved_directly(prepared, options))
     ended = finalised(descend(prepared, options), prepared, options)
@@ -31,10 +31,23 @@ def run(prepared: Prepared, options: Options) -> Run:
     return ended
 
 
-def descend(prepared: Prepared, options: Options, grid: Grid | None = None) -> Run:
+def descend(prepared: Prepared, options: Options, grid: Grid | None = None, others: Sequence[Prepared] = ()) -> Run:
+    """In a sweep, `others` may hold the data of each seed after the first."""
     recipe, task = as_task(prepared, options, grid)
     with where_fastest(task):
-        return driver.drive(recipe, task, options.progress, options.resume)
+        ended = driver.drive(
+            recipe, task, options.progress, options.resume, [as_task(each, options)[1] for each in others]
+        )
+    if not prepared.unmeasured:
+        return ended
+    if not others:
+        return ended._replace(result=prepared.unmeasured.settled(ended.result, task.settings.theta0))
+    results = [
+        each.unmeasured.settled(jax.tree.map(itemgetter(seed), ended.result), task.settings.theta0)
+        for seed, each in enumerate([prepared, *others])
+        if each.unmeasured
+    ]
+    return ended._replace(result=jax.tree.map(lambda *each: np.stack(each), *results))
 
 
 def each_of(together: Run, grid: Grid) -> Iterator[Run]:
@@ -55,11 +68,19 @@ def finalised(ended: Run, prepared: Prepared, options: Options) -> Run:
     return ended._replace(result=result)
 
 
+@own_settings()
 def stable_rate(prepared: Prepared, options: Options) -> float:
     """Apart from the run, since few runs need it, and with batches it costs a pass over the rows."""
+    if prepared.unmeasured:
+        measured = prepared.unmeasured.measured
+        return np.nan if measured is None else stable_rate(measured, options)
     recipe, task = as_task(prepared, replace(options, resume=None))
     with where_fastest(task):
-        return float(runs.stable_rate(recipe, driver.in_dtype(task)))
+        return float(
+            runs.stable_rate(
+                recipe, with_longer_pool(recipe, with_more_columns(recipe, driver.in_dtype(task), is_brief=False))
+            )
+        )
 
 
 def where_fastest(task: Task) -> AbstractContextManager[None]:

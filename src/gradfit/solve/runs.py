@@ -1,11 +1,11 @@
 """The compiled parts of the loop, for one run or for the many of a sweep.
 
 A sweep's task holds a rate for each run along one axis, and a seed along another. All that comes back then begins
-with those axes: (seeds, rates, …).
+with those axes: (seeds, rates, …). If each seed has data of its own, that begins with the axis of seeds too.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradfit.core import loop
-from gradfit.core.arrays import Array
+from gradfit.core.arrays import Array, namespace
 from gradfit.core.loop import State
 from gradfit.core.result import MAX_STEPS, RUNNING, Result
 from gradfit.core.task import Recipe, Task
@@ -96,14 +96,31 @@ def _for_each_run(function: Callable[..., Any], recipe: Recipe, task: Task, *sta
             return jax.vmap(each, axis_name=axis)(*values)
         return jax.lax.map(lambda one: each(*one), values)
 
-    def of_seed(seed: Array, theta0: Array | None, *states: State) -> Any:
+    def of_seed(seed: Array, theta0: Array | None, own_data: Any, *states: State) -> Any:
         def of_rate(rate: Array, *states: State) -> Any:
             own = settings._replace(tuning=tuning._replace(learning_rate=rate), seed=seed, theta0=theta0)
-            return function(recipe, task._replace(settings=own), *states)
+            return function(recipe, _with_data(task, own_data or _data(task))._replace(settings=own), *states)
 
         return over("rates", of_rate, tuning.learning_rate, *states)
 
-    return over("seeds", of_seed, settings.seed, settings.theta0, *states)
+    is_stacked = np.ndim(task.preconditioner.mean) > 1
+    return over("seeds", of_seed, settings.seed, settings.theta0, _data(task) if is_stacked else None, *states)
+
+
+def stacked(tasks: Sequence[Task]) -> Task:
+    """The first task, with the data of them all along the axis of seeds."""
+    return _with_data(tasks[0], jax.tree.map(lambda *each: namespace(*each).stack(each), *map(_data, tasks)))
+
+
+def _data(task: Task) -> tuple[Any, ...]:
+    return task.problem, task.preconditioner, task.pool and task.pool.rows
+
+
+def _with_data(task: Task, data: tuple[Any, ...]) -> Task:
+    problem, preconditioner, rows = data
+    return task._replace(
+        problem=problem, preconditioner=preconditioner, pool=task.pool and task.pool._replace(rows=rows)
+    )
 
 
 def _is_sweep(task: Task) -> bool:
@@ -115,9 +132,9 @@ def _steps_together(recipe: Recipe, task: Task) -> bool:
     rates, seeds = task.settings.tuning.learning_rate, task.settings.seed
     assert rates is not None
     assert seeds is not None
-    values = len(seeds) * len(rates) * math.prod(task.problem.y.shape)
+    values = len(seeds) * len(rates) * math.prod(task.problem.y.shape[-2:])
     is_small_batched = recipe.method.in_batches and isinstance(task.problem.X, jax.Array) and values < _TOGETHER_VALUES
-    return np.ndim(task.problem.ones) > 0 or is_small_batched
+    return np.ndim(task.problem.ones) > 1 or is_small_batched
 
 
 def _where(is_new: Array, new: State, old: State) -> State:

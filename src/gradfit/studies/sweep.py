@@ -1,10 +1,13 @@
 """Many learning rates, seeds and batch sizes on the same data."""
 
+import math
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import product
+from functools import cache
+from itertools import cycle, product
 from typing import Any, NamedTuple, Unpack, overload
 
 import numpy as np
@@ -17,18 +20,21 @@ from gradfit.data.sources import DataLike
 from gradfit.data.streams import Stream
 from gradfit.data.synthetic_data import Synthetic
 from gradfit.errors import RankWarning
-from gradfit.job import opened
+from gradfit.job import Job, opened
 from gradfit.model import Model
+from gradfit.model.when_asked import may_wait, when_asked
 from gradfit.options import DEFAULTS, chosen
 from gradfit.solve.arriving import run_as_rows_arrive
-from gradfit.solve.prepare import Grid
+from gradfit.solve.prepare import Grid, Prepared
 from gradfit.solve.running import descend, each_of, finalised, stable_rate
 from gradfit.studies.keywords import FitOptions
 from gradfit.text import aligned, number
 
 _HISTORY_POINTS = 1_024  # enough for a smooth curve, and fewer than one fit keeps, since every rate has a path
+_TOGETHER_VALUES = 2**24  # of the synthetic rows whose seeds step together: 128 MB
 
 
+@may_wait("stable_rates")
 @dataclass(frozen=True, repr=False)
 class Sweep(Sequence[Model]):
     """One model for each batch size, learning rate and seed, with the seeds changing fastest."""
@@ -37,7 +43,10 @@ class Sweep(Sequence[Model]):
     batch_sizes: list[int | None]  # [None] without mini-batches
     seeds: list[int]
     models: list[Model]
-    stable_rates: np.ndarray  # for each batch size, the largest learning rate that doesn't diverge
+    stable_rates: np.ndarray  # for each batch size, the largest rate that doesn't diverge
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "stable_rates": self.stable_rates}
 
     @property
     def stable_rate(self) -> float:
@@ -112,45 +121,74 @@ def sweep(
     arguments = {"history": _HISTORY_POINTS, **options, "learning_rate": rates[0], "batch_size": sizes[0]}
 
     if isinstance(X, Synthetic) and seeds is not None:
-        parts = [_sweep(X.draw(X.rows, seed=seed), y, arguments, Grid(rates, [seed]), sizes) for seed in listed]
+        count = math.ceil(len(listed) / max(_TOGETHER_VALUES // (X.rows * (X.features + 1)), 1))
+        groups = [list(some) for some in np.array_split(np.array(listed, object), count)]
+        parts = [
+            _sweep([X.draw(X.rows, seed=seed) for seed in some], y, arguments, Grid(rates, some), sizes)
+            for some in groups
+        ]
     else:
-        parts = [_sweep(X, y, arguments, Grid(rates, listed), sizes)]
-    models = [model for same_rate in zip(*(part.models for part in parts), strict=True) for model in same_rate]
+        parts = [_sweep([X], y, arguments, Grid(rates, listed), sizes)]
+    table = np.concatenate([part.models for part in parts], axis=2)
     if parts[0].warning:
         warnings.warn(parts[0].warning, RankWarning, stacklevel=2)
-    used_sizes = [model.batch_size for model in models[:: len(rates) * len(listed)]]
-    return Sweep(rates, used_sizes, listed, models, np.min([part.stable_rates for part in parts], axis=0))
+    limits = [part.stable_rates for part in parts]
+    used_sizes = [model.batch_size for model in table[:, 0, 0]]
+    return Sweep(
+        rates, used_sizes, listed, list(table.flat), when_asked(lambda: np.min([limit() for limit in limits], axis=0))
+    )
 
 
 class _Part(NamedTuple):
-    models: list[Model]
-    stable_rates: list[float]
+    models: np.ndarray  # (batch sizes, rates, seeds)
+    stable_rates: Callable[[], np.ndarray]
     warning: str | None
 
 
-def _sweep(X: Any, y: Any, arguments: dict[str, Any], grid: Grid, sizes: Sequence[int | None]) -> _Part:
-    """The rates and the seeds step together. The batch sizes share the prepared data, and each compiles."""
-    models, limits, prepared = [], [], None
-    with opened(X, y, arguments) as job:
-        if isinstance(job.data, Stream) and not job.data.rereadable and len(sizes) > 1:
+def _sweep(sources: list[Any], y: Any, arguments: dict[str, Any], grid: Grid, sizes: Sequence[int | None]) -> _Part:
+    """On one source of data, or on one for each seed.
+
+    The rates and the seeds step together. The batch sizes share the prepared data, and each compiles.
+    """
+    models, used, prepared = [], [], list[Prepared]()
+    with ExitStack() as stack:
+        jobs = [stack.enter_context(opened(X, y, arguments)) for X in sources]
+        first = jobs[0]
+        if isinstance(first.data, Stream) and not first.data.rereadable and len(sizes) > 1:
             raise ValueError("each batch size takes its own pass over the rows, and an iterator can be read only once")
         for size in sizes:
-            options = replace(job.options, batch_size=size)
-            if isinstance(job.data, Stream):
-                prepared, together = run_as_rows_arrive(job.data, options, job.validation, grid)
+            options = replace(first.options, batch_size=size)
+            if isinstance(first.data, Stream):
+                arrived, together = run_as_rows_arrive(first.data, options, first.validation, grid)
+                prepared = [arrived]
             else:
-                prepared = prepared or next((prepared for _, prepared in job.prepared()), None)
-                if prepared is None:
-                    raise messages.too_collinear(job.data.features)
-                together = descend(prepared, options, grid)
-            for (rate, seed), run in zip(product(*grid), each_of(together, grid), strict=True):
+                prepared = prepared or [_prepared(job) for job in jobs]
+                together = descend(prepared[0], options, grid, prepared[1:])
+            for (rate, seed), run, (job, data) in zip(
+                product(*grid), each_of(together, grid), cycle(zip(jobs, prepared, strict=True)), strict=False
+            ):
                 own = {**job.arguments, "learning_rate": rate, "seed": seed, "batch_size": size}
-                model = replace(job, options=options, arguments=own).model(finalised(run, prepared, options), prepared)
-                models.append(model)
-            limits.append(stable_rate(prepared, options))
-    assert prepared is not None
-    undetermined = np.flatnonzero(prepared.preconditioner.on(run.result.face).undetermined[1:])
-    return _Part(models, limits, messages.undetermined_columns(models[0], undetermined, job.options))
+                models.append(replace(job, options=options, arguments=own).model(finalised(run, data, options), data))
+            used.append((prepared, options))
+
+        @cache
+        def stable_rates() -> np.ndarray:
+            limits = np.array([np.min([stable_rate(data, options) for data in some]) for some, options in used])
+            used.clear()  # which frees the rows
+            return limits
+
+        if not prepared[0].unmeasured:  # it is cheap, and the rows may change later
+            stable_rates()
+    undetermined = np.flatnonzero(data.preconditioner.on(run.result.face).undetermined[1:])
+    warning = messages.undetermined_columns(models[0], undetermined, first.options)
+    return _Part(np.reshape(np.array(models), (len(sizes), len(grid.rates), -1)), stable_rates, warning)
+
+
+def _prepared(job: Job) -> Prepared:
+    for _, prepared in job.prepared():
+        return prepared
+    assert not isinstance(job.data, Stream)
+    raise messages.too_collinear(job.data.features)
 
 
 def _listed_sizes(batch_sizes: Any) -> list[Any]:

@@ -3,7 +3,6 @@
 If the loss estimates a scale σ, that is one more parameter, whose column is minus the residuals over σ.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -134,7 +133,7 @@ def _local(passes: Passes, frame: Frame, loss: Loss, basis: np.ndarray, point: n
     def look(rows: Rows) -> Found:
         arguments = (*origin, point, passes.whole.weight)
         size = _BLOCK_ROWS * (1 if rows.width > 16 else 2 if rows.width > 8 else 4) * rows.width
-        return Found(fold(rows, _Sums(loss), *arguments, block_values=min(size, 16 * CACHE_VALUES))[0])
+        return Found(fold(rows, _sums, loss, *arguments, block_values=min(size, 16 * CACHE_VALUES))[0])
 
     sums, size = passes.total(look).sums, len(point)
     (cost, slope, curvature), gradient, hessian = sums[:3], sums[3 : 3 + size], sums[3 + size :].reshape(size, size)
@@ -150,33 +149,27 @@ def _local(passes: Passes, frame: Frame, loss: Loss, basis: np.ndarray, point: n
         )
 
 
-@dataclass(frozen=True)
-class _Sums:
-    """The kernel of a pass. Unlike a closure it equals itself on the next call, so it compiles once."""
-
-    loss: Loss
-
-    def __call__(
-        self, X: Array, y: Array, weights: Array | None, mean: Array, y_centre: Array, point: Array, total: float
-    ) -> tuple[Array]:
-        xp, X = namespace(X), shifted(X, mean)
-        shares = (xp.ones(len(y)) if weights is None else weights[:, 0].astype(np.float64)) / total
-        residuals = xp.where(shares > 0, X.dot(point[1:-1]) + point[0] - shifted(y, y_centre)[:, 0], 0)
-        cost, slope, curvature, usual, scale_slope = shares * _derivatives(self.loss, residuals, point[-1])
-        ends = xp.array([xp.ones(len(y)), xp.where(curvature != 0, -residuals / point[-1], 0)])  # the outer columns
-        gradient = xp.concatenate([slope.sum()[None], slope.dot(X), scale_slope.sum()[None]])
-        corners, edges = (ends * curvature).dot(ends.T), (ends * curvature).dot(X)
-        if self.loss.is_convex:  # in place, and as a product with its own transpose, which is twice as fast
-            X *= xp.sqrt(xp.abs(curvature))[:, None]
-        middle = X.T.dot(X if self.loss.is_convex else X * curvature[:, None])
-        hessian = xp.block(
-            [
-                [corners[:1, :1], edges[:1], corners[:1, 1:]],
-                [edges[:1].T, middle, edges[1:].T],
-                [corners[1:, :1], edges[1:], corners[1:, 1:]],
-            ]
-        )
-        return (xp.concatenate([xp.array([cost.sum(), abs(slope).sum(), usual.sum()]), gradient, hessian.ravel()]),)
+def _sums(
+    X: Array, y: Array, weights: Array | None, loss: Loss, mean: Array, y_centre: Array, point: Array, total: float
+) -> tuple[Array]:
+    xp, X = namespace(X), shifted(X, mean)
+    shares = (xp.ones(len(y)) if weights is None else weights[:, 0].astype(np.float64)) / total
+    residuals = xp.where(shares > 0, X.dot(point[1:-1]) + point[0] - shifted(y, y_centre)[:, 0], 0)
+    cost, slope, curvature, usual, scale_slope = shares * _derivatives(loss, residuals, point[-1])
+    ends = xp.array([xp.ones(len(y)), xp.where(curvature != 0, -residuals / point[-1], 0)])  # the outer columns
+    gradient = xp.concatenate([slope.sum()[None], slope.dot(X), scale_slope.sum()[None]])
+    corners, edges = (ends * curvature).dot(ends.T), (ends * curvature).dot(X)
+    if loss.is_convex:  # in place, and as a product with its own transpose, which is twice as fast
+        X *= xp.sqrt(xp.abs(curvature))[:, None]
+    middle = X.T.dot(X if loss.is_convex else X * curvature[:, None])
+    hessian = xp.block(
+        [
+            [corners[:1, :1], edges[:1], corners[:1, 1:]],
+            [edges[:1].T, middle, edges[1:].T],
+            [corners[1:, :1], edges[1:], corners[1:, 1:]],
+        ]
+    )
+    return (xp.concatenate([xp.array([cost.sum(), abs(slope).sum(), usual.sum()]), gradient, hessian.ravel()]),)
 
 
 def _derivatives(loss: Loss, residuals: Array, scale: Array) -> Array:
@@ -202,4 +195,4 @@ def _by_autodiff(loss: Loss, residuals: Array, scale: Array) -> Array:
     return jnp.array([cost, slope, curvature, jnp.abs(usual), scale_slope])
 
 
-_compiled_autodiff = compiled(_by_autodiff, static=1)
+_compiled_autodiff = compiled(_by_autodiff)

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradfit.core.arrays import as_columns
 from gradfit.core.result import Result
+from gradfit.data.other_rows import mean_squared_errors
 from gradfit.data.synthetic_data import Synthetic
 from gradfit.errors import ConvergenceWarning, DivergenceError, RankWarning
 from gradfit.fitting import fit
 from gradfit.model import Model
+from gradfit.model.evidence import Evidence
 from gradfit.solve.driver import WATCHER, Watcher
 from gradfit.studies.compare.placing import Placed
 from gradfit.studies.compare.results import Trace
@@ -42,9 +45,17 @@ class Reference(NamedTuple):
         exact = self.best.theta
         theta = np.asarray(theta, float)[: len(exact)].reshape(exact.shape)
         with np.errstate(all="ignore"):  # theta may be on its way to blowing up
+            if math.isnan(cost):  # the loop left it out
+                cost = self._squared_cost(as_columns(theta))
             error = np.linalg.norm(theta - exact) / (np.linalg.norm(exact) or 1)
             risk = math.nan if self.population is None else self.population.excess_risk(theta)
         return float(error), cost - self.best.cost, float(risk)
+
+    def _squared_cost(self, theta: np.ndarray) -> float:
+        evidence, checkpoint = self.best.evidence, self.best.checkpoint
+        if not (isinstance(evidence, Evidence) and checkpoint and (data := evidence.compressed or evidence.data)):
+            return math.nan
+        return float((mean_squared_errors(theta, data) / 2 + checkpoint.penalty.cost(theta)).sum())
 
 
 def timed_run(data: Placed, options: Mapping[str, Any], time_limit: float | None) -> Run:
