@@ -15,7 +15,7 @@ from bench.timing import error
 def run(arguments):
     scans = [partial(_one_run, *case) for case in ((200_000, 20, 1), (200_000, 20, 32), (20_000, 300, 32), (500, 5, 1))]
     sweeps = [partial(_seeds_and_rates, size) for size in (1, 32)]
-    return {"stochastic": table(_to_an_error, *scans, *sweeps, _unrolled)}
+    return {"stochastic": table(_to_an_error, *scans, *sweeps, _wide_pass, _new_rows, _unrolled)}
 
 
 @partial(jax.jit, static_argnums=(4, 5))
@@ -81,6 +81,44 @@ def _seeds_and_rates(size):
         "that scan for each",
         lambda: np.array([_scan(*placed, rate, seed, size, int(steps)) for rate in rates for seed in range(20)]),
         partial(_as_close, workloads.exact_theta(X, y)),
+    )
+
+
+def _numpy_sgd(X, y, rate):
+    """One pass in order. X may hold several data sets, which then step together."""
+    theta = np.zeros((*X.shape[:-2], X.shape[-1]))
+    for row, target in zip(np.moveaxis(X, -2, 0), y.T, strict=True):
+        theta -= (rate * (np.vecdot(row, theta) - target))[..., None] * row
+    return theta
+
+
+_ONE_PASS = {"batch_size": 1, "sampling": "ordered", "intercept": False, "tol": 0, "max_steps": 1}
+
+
+def _wide_pass():
+    X, y = gradfit.synthetic(4_000, 3_000).arrays()
+    return (
+        "one pass of single rows, 4,000 × 3,000",
+        lambda: gradfit.fit(X, y, learning_rate=1e-4, **_ONE_PASS).coef,
+        "a NumPy loop",
+        lambda: _numpy_sgd(X, y, 1e-4),
+        same,
+    )
+
+
+def _new_rows():
+    data = gradfit.synthetic(4_000, 200)
+
+    def by_hand():
+        X, y = map(np.stack, zip(*(data.draw(4_000, seed=seed).arrays() for seed in range(8)), strict=True))
+        return _numpy_sgd(X, y, 1e-3)
+
+    return (
+        "that on 8 new draws of 4,000 × 200, with making them",
+        lambda: np.array([model.coef for model in gradfit.sweep(data, None, [1e-3], seeds=8, **_ONE_PASS)]),
+        "a vectorised NumPy loop",
+        by_hand,
+        same,
     )
 
 

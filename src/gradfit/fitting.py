@@ -126,15 +126,19 @@ def fit(
     array([1., 2.])
     """
     with opened(X, y, locals()) as job:
-        model, notices = fitted(job)
-    for notice in notices:
-        warnings.warn(notice, stacklevel=4)
-    return model
+        outcome = fitted(job)
+    return reported(outcome)
 
 
 class Outcome(NamedTuple):
     model: Model
     notices: list[Warning]
+
+
+def reported(outcome: Outcome) -> Model:
+    for notice in outcome.notices:
+        warnings.warn(notice, stacklevel=5)
+    return outcome.model
 
 
 def fitted(job: Job) -> Outcome:
@@ -167,7 +171,7 @@ def _solve(job: Job) -> tuple[Prepared, Run]:
         prepared = factored(whole, options)
         return prepared, Run(fit_in_passes(passes, prepared, options))
     for plan, prepared in job.prepared():
-        ended = run(prepared, options)
+        ended = finalised(Run(job.descended), prepared, options) if job.descended else run(prepared, options)
         if plan.refines:
             ended = Run(refine(ended.result, prepared, job.rows, options))
         found = prepared, ended

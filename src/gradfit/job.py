@@ -44,6 +44,7 @@ class Job:
     arguments: Mapping[str, Any]
     validation: Validation = None
     share: Rows | Stream | None = None  # this process's rows, in a distributed fit
+    descended: Result | None = None  # the loop's, where a path has run it already
 
     def is_final(self, result: Result) -> bool:
         """Whether no dearer plan should be tried. Only the default tries several."""

@@ -38,7 +38,6 @@ class Narrowed(NamedTuple):
     run: Run
     columns: np.ndarray
     penalty: Penalty  # of all the slopes
-    has_moved: bool
     rows: Rows  # in those columns
 
     def model(self, whole: Job) -> Model:
@@ -69,6 +68,7 @@ def fit_by_working_set(job: Job, solve: Callable[[Job], tuple[Prepared, Run]]) -
     theta = np.zeros((n + 1, rows.y.shape[1])) if start is None else np.array(start)
     theta[1:] = kinks.clipped(theta[1:])
     found: Narrowed | None = None
+    cost = np.inf
     while True:
         gradient = gradients.at(theta) if found is None else gradients.at(theta, found.rows, found.columns)
         pull, kept = (
@@ -79,8 +79,9 @@ def fit_by_working_set(job: Job, solve: Callable[[Job], tuple[Prepared, Run]]) -
         if found is not None:
             if found.run.result.status.name == "max_steps" or not (np.delete(pull, found.columns) > 0).any():
                 return found
-            if not found.has_moved:  # idle columns go only while the cost falls, or they could cycle
+            if not found.run.result.cost < cost:  # idle columns go only while the cost falls, or they could cycle
                 kept = found.columns
+        cost = np.inf if found is None else float(found.run.result.cost)
         found = _fit_some(job, penalty, _next_columns(kept, pull), theta, steps, solve)
         if found.run.result.status.name == "diverged":
             return found
@@ -168,13 +169,7 @@ def _fit_some(
     narrowed = Job(options, some, rows=some, arguments={})
     prepared, (result, *_) = solve(narrowed)
     return Narrowed(
-        narrowed,
-        prepared,
-        Run(result._replace(steps=as_step(steps + result.steps))),
-        columns,
-        penalty,
-        bool(result.steps),
-        some,
+        narrowed, prepared, Run(result._replace(steps=as_step(steps + result.steps))), columns, penalty, some
     )
 
 

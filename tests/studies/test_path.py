@@ -20,7 +20,7 @@ FRAME = pd.DataFrame({"x": X[:, 0], "g": np.where(LABELS == 0, "a", np.where(X[:
 
 
 def test_the_grid_the_scores_and_the_best_model_are_those_of_lasso_cv():
-    ours = gradfit.path(X, y, folds=LABELS)
+    ours = gradfit.path(X, y, folds=LABELS, standardize=False)
     theirs = LassoCV(cv=PredefinedSplit(LABELS), tol=1e-14, max_iter=100_000).fit(X, y)
     np.testing.assert_allclose(ours.values, theirs.alphas_, rtol=1e-12)
     np.testing.assert_allclose(ours.scores, theirs.mse_path_.T, rtol=1e-9)
@@ -49,7 +49,7 @@ def test_each_fold_is_standardized_by_its_own_training_rows(penalty):
 
 
 def test_a_ridge_path_is_each_ridge_fit():
-    found = gradfit.path(X, np.c_[y, -y], "l2")
+    found = gradfit.path(X, np.c_[y, -y], "l2", standardize=False)
     for at in (0, 50, 99):
         assert distance(found.theta[at, :, 0], lstsq_theta(X, y, l2=found.values[at])) < 1e-11
         assert distance(found[at].theta, found.theta[at]) < 1e-11

@@ -3,7 +3,7 @@
 examples:
   gradfit fit houses.csv --target price
   gradfit fit sales-*.parquet --target sales --features tv radio --robust HC3 --save model.json
-  gradfit fit wide.csv --target y --l1 cv --standardize --plot path.png
+  gradfit fit wide.csv --target y --l1 cv --plot path.png
   gradfit fit data.txt --method gd --learning-rate 0.01 --stop cost_change --tol 1e-5 --plot fit.png
 """
 
@@ -33,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--l2", type=_strength, help="the ridge's penalty, in the same ways")
     add("--folds", type=_folds, help="for cv: a count (default: 5), or a column whose labels are the folds")
     add("--bounds", type=_bounds, metavar="LOWER:UPPER", help="on the slopes, as in 0: or --bounds=-1:1")
-    add("--standardize", action="store_true", help="penalise the slopes of standardized columns")
+    standardized = "penalise the slopes of standardized columns (default: only with cv)"
+    add("--standardize", action=argparse.BooleanOptionalAction, help=standardized)
     add("--loss", choices=["squared", "huber", "absolute"])
     add("--threshold", type=float, help="of the Huber loss, in the target's units (default: from the data)")
     add("--quantile", type=float, metavar="Q", help="fit this quantile, such as 0.9")
@@ -93,9 +94,13 @@ def run(arguments: argparse.Namespace) -> int:
     is_finished = model.status in ("converged", "cost_change", "validation") or arguments.tol == 0
     if is_first:
         summary = model.summary(arguments.robust, arguments.level)
-        chosen = {} if path is None else {path.penalty: path.best_value}
+        chosen = {} if path is None else {path.penalty: path.best_value, "standardized": path.standardized}
         if path is not None:
-            summary.notes.append(f"{path.penalty} = {path.best_value:.6g}, chosen on {len(path.scores)} folds.")
+            again = f"--{path.penalty} {path.best_value!r}{' --standardize' * path.standardized}"
+            summary.notes.append(
+                f"{path.penalty} = {path.best_value:.6g}{' on standardized columns' * path.standardized}, "
+                f"chosen on {len(path.scores)} folds. To repeat this fit, give {again}."
+            )
         if arguments.table:
             summary.to_csv(arguments.table)
         if arguments.save:

@@ -4,6 +4,7 @@ They run on NumPy, on JAX and on sparse matrices.
 """
 
 from gradfit.core.arrays import Array, Scalar, namespace
+from gradfit.core.cost import Problem, predictions
 
 
 def residuals(theta: Array, X: Array, y: Scalar) -> Array:
@@ -20,3 +21,10 @@ def gradient_sums(residual: Array, X: Array, weights: Array | None) -> tuple[Arr
 def sum_of_squares(residual: Array, weights: Array | None) -> Array:
     """Σ w·r², which is 2J times Σ w."""
     return namespace(residual).vecdot(residual.T, (residual if weights is None else residual * weights).T)
+
+
+def gradient_on_a_factor(theta: Array, problem: Problem) -> tuple[Array, Array]:
+    """∇J, and the mean squared residual, from compressed rows."""
+    residual = predictions(theta, problem.X, problem.ones) - problem.y
+    design = namespace(theta).hstack([problem.ones, problem.X])
+    return design.T @ residual + problem.penalty.gradient(theta), sum_of_squares(residual, None)

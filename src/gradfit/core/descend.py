@@ -18,7 +18,7 @@ from gradfit.core.jax_settings import arithmetic
 from gradfit.core.losses import Loss, Pinball
 from gradfit.core.objective import Pool
 from gradfit.core.penalty import Penalty
-from gradfit.core.preconditioner import Preconditioner, precondition
+from gradfit.core.preconditioner import Preconditioner, face_of, precondition
 from gradfit.core.proximal import solve_on_face
 from gradfit.core.rank import data_noise, hides_a_column, resolution, true_spread
 from gradfit.core.result import DIVERGED, Result, Status
@@ -84,6 +84,8 @@ def solve(
         problem, preconditioner, settings, pool, data.validation and _held_out(recipe, data.validation, intercept)
     )
     result = run(recipe, task)
+    if result.may_move is not None:
+        result = result._replace(face=face_of(factor, problem.penalty, intercept, result.theta, result.may_move))
     result = finalise(result, rounding_error(result.theta, preconditioner.on(result.face)), settings.tol)
     if data.weights is not None:
         result = result._replace(status=Status(xp.where((data.weights < 0).any(), DIVERGED, result.status.code)))

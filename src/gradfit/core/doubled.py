@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 
 from gradfit.core.arrays import Array, Scalar, absolute, namespace, power_of_two_above
 
@@ -41,6 +42,10 @@ class Doubled:
         (a1, a2), (b1, b2) = _halves(self.high), _halves(high)
         # Each product of halves is exact, so it doesn't matter whether the compiler fuses them.
         return _exact_sum(a1 * b1, a1 * b2 + a2 * b1) + (a2 * b2 + (self.low * high + self.high * low))
+
+    def __truediv__(self, other: float) -> "Doubled":
+        first = self.high / other
+        return _renormalised(first, (self + Doubled.of(first) * np.array(-other)).high / other)
 
     def sum(self, axis: int) -> "Doubled":
         scale = _column_scale(self.high)

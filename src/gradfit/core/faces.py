@@ -2,9 +2,9 @@
 
 A face is the set of points with the same parameters held at kinks and the same signs elsewhere. On a face the cost is
 smooth, so a Newton step there tells the distance to the optimum, once no held parameter is pulled off its kink.
+The Hessian squares the condition number, so `face_of` judges what that may hide, and solve/active_set.py finishes.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,7 +18,6 @@ from gradfit.core.penalty import Kinks
 _DAMPING = 8  # in units of eps·‖H‖: enough for Cholesky to get through a singular H
 _DEPENDENT = 30  # a squared pivot within this many times the damping belongs to a collinear column
 _NOISE = 16  # the rounding in a gradient, in units of eps times the sizes of its terms
-_TAKES_PART = 1e-4  # of a flat direction, squared
 _LEAST_RELEASED = 16  # held parameters that one step may free; or as many as are free already
 _SHARES = (1.0, 0.5, 0.25, 0.125)  # of the Newton step, that are tried with any crossing cut off at its kink
 _SIZES = (64, 256, 1024, 4096)  # a face is factored at the least that holds it. Each size adds to the compilation.
@@ -84,46 +83,21 @@ def propose(model: Quadratic, kinks: Kinks, may_release: Array) -> Proposal:
 
 def solve(hessian: Array, on_face: Array, slope: Array, noise: Array) -> Array:
     """H⁻¹ times the slope, on the face. Along a flat direction it is huge, unless the slope there is only rounding."""
-
-    def of_front(root: Array, damping: Array, scale: Array, slope: Array, noise: Array) -> Array:
-        whitened, pivots = solve_triangular(root, slope * scale, lower=True), root.diagonal()
-        is_rounding = (pivots**2 < _DEPENDENT * damping) & (abs(whitened * pivots) <= (noise * scale).sum())
-        return scale * solve_triangular(root, jnp.where(is_rounding, 0, whitened), lower=True, trans="T")
-
-    return _factored(of_front, hessian, on_face, slope, noise)
-
-
-def flatness(model: Quadratic, kinks: Kinks) -> tuple[Array, Array]:
-    """Which parameters can trade off at no cost, and how much the others magnify rounding.
-
-    One that is held counts too if it is on the verge of being pulled off its kink.
-    """
-
-    def of_front(root: Array, damping: Array, scale: Array) -> tuple[Array, Array]:
-        half = solve_triangular(root, jnp.eye(len(root), dtype=root.dtype), lower=True)
-        is_dependent = (root.diagonal() ** 2 < _DEPENDENT * damping)[:, None]
-        flat, curved = jnp.where(is_dependent, half, 0), jnp.where(is_dependent, 0, half)
-        return damping * (flat**2).sum(axis=0), (curved**2).sum(axis=0)
-
-    may_move = kinks.is_free(model.phi) | (kinks.pull(model.phi, model.gradient) >= -_noise(model).sum())
-    flat_shares, inverse_curvatures = _factored(of_front, model.hessian, may_move)
-    return flat_shares > _TAKES_PART, jnp.linalg.norm(inverse_curvatures)
-
-
-def _factored(use: Callable[..., Any], hessian: Array, on_face: Array, *vectors: Array) -> Any:
-    """`use` gets the Cholesky factor of the face's scaled Hessian, moved to the front, and gives vectors."""
     on_face, count = on_face & (hessian.diagonal() != 0), len(on_face)
     sizes = [size for size in _SIZES if 1.5 * size < count and count > 3 * _SIZES[0]] + [count]
 
-    def at_size(size: int) -> Any:
+    def at_size(size: int) -> Array:
+        """With the face moved to the front."""
         front: Any = slice(None) if size == count else jnp.nonzero(on_face, size=size, fill_value=0)[0]
         is_used = on_face if size == count else jnp.arange(size) < on_face.sum()
         scale = jnp.where(is_used, reciprocal(jnp.sqrt(abs(hessian.diagonal()[front]))), 0)
         scaled = hessian[front][:, front] * scale * scale[:, None]
         damping = _DAMPING * epsilon(hessian) * jnp.maximum(abs(scaled).sum(axis=1).max(), 1)
         root = jax.lax.linalg.cholesky(scaled + jnp.diag(jnp.where(is_used, damping, 1)), symmetrize_input=False)
-        found = use(root, damping, scale, *(vector[front] for vector in vectors))
-        return jax.tree.map(lambda each: jnp.zeros_like(hessian[0]).at[front].add(jnp.where(is_used, each, 0)), found)
+        whitened, pivots = solve_triangular(root, slope[front] * scale, lower=True), root.diagonal()
+        is_rounding = (pivots**2 < _DEPENDENT * damping) & (abs(whitened * pivots) <= (noise[front] * scale).sum())
+        step = scale * solve_triangular(root, jnp.where(is_rounding, 0, whitened), lower=True, trans="T")
+        return step if size == count else jnp.zeros_like(slope).at[front].add(step)
 
     return jax.lax.switch((jnp.array(sizes) < on_face.sum()).sum(), [partial(at_size, size) for size in sizes])
 

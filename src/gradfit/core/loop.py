@@ -114,7 +114,7 @@ def result(recipe: Recipe, objective: Objective, state: State) -> Result:
         momentum=state.tuning.momentum,
         best_step=None if best is None else best.step,
         scale=objective.scale(point.phi),
-        face=recipe.method.face(objective, point, state.tuning),
+        may_move=objective.may_move(point),
     )
 
 

@@ -9,7 +9,6 @@ from gradfit.core.arrays import Array, Scalar, next_count, reciprocal
 from gradfit.core.curvature import Curvature, measure
 from gradfit.core.objective import Objective, Point
 from gradfit.core.optax_update import optax, updated
-from gradfit.core.result import Face
 from gradfit.core.start import Start, at_the_mean, at_zero
 from gradfit.protocols import Optimizer, Schedule
 
@@ -88,9 +87,6 @@ class Method:
     def error(self, objective: Objective, point: Point, memory: Any, tuning: Tuning, exactly: bool) -> Array:
         """The relative error in θ."""
         return objective.error(point.phi, point.gradient, exactly)
-
-    def face(self, objective: Objective, point: Point, tuning: Tuning) -> Face | None:
-        return None
 
     def stable_rate(self, objective: Objective, given: Tuning, noise: Scalar = 0.0) -> Array:
         """The rate above which plain descent diverges on a quadratic. `noise` is the curvature that batches add."""

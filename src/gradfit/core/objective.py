@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradfit.core import newton
-from gradfit.core.arrays import Array, Scalar, epsilon, power_of_two_above
+from gradfit.core.arrays import Array, Scalar, epsilon, plain_norms, power_of_two_above
 from gradfit.core.coordinates import Coordinates
 from gradfit.core.cost import Problem, costs, residual_scale
 from gradfit.core.error import relative_error
@@ -20,6 +20,7 @@ from gradfit.core.preconditioner import Precondition, Preconditioner
 from gradfit.core.sampling import Extent
 from gradfit.core.typical import typical_value
 
+_VERGE = 0.75  # a power of eps: the rounding in a pull, which the free columns magnify
 _SCALES_IN_A_COST = 100  # the cost is about σ, unless σ has vanished or outliers are wild
 
 
@@ -155,6 +156,15 @@ class Objective:
 
     def feasible(self, phi: Array) -> Array:
         return phi if self.given_kinks is None else self.kinks.clipped(phi)
+
+    def may_move(self, point: Point) -> Array | None:
+        """With kinks, the slopes that are free, or so nearly pulled free that rounding could decide it."""
+        if self.given_kinks is None:
+            return None
+        lengths = jnp.append(1, self.preconditioner.spread * self.coordinates.basis)[:, None]
+        terms = lengths * (plain_norms(lengths * point.phi) + jnp.sqrt(2 * jnp.abs(point.costs))) + self.kinks.l1
+        pull = self.kinks.pull(point.phi, jnp.where(self.is_inert, 0, point.gradient))
+        return (self.kinks.is_free(point.phi) | (pull >= -(epsilon(pull) ** _VERGE) * terms))[1:]
 
     def hessian_product(self, phi: Array) -> Callable[[Array], Array]:
         product = newton.hessian_product(self.problem, self.loss, self.coordinates.theta(phi))

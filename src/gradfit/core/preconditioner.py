@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gradfit.core.arrays import Array, Scalar, column_norms, epsilon, namespace, reciprocal
 from gradfit.core.coordinates import Coordinates, Unchanged, times
-from gradfit.core.factor import Factor, amplification, by_qr
+from gradfit.core.factor import CORRECTABLE_ERROR, Factor, amplification, by_qr
 from gradfit.core.penalty import Penalty
 from gradfit.core.rank import Subspace, column_noise, curved_subspace
 from gradfit.core.result import Face
@@ -95,8 +96,7 @@ def precondition(
 
     spread = column_norms(triangle)
     y_scale, spread = column_scale(spread[n:], factor.mean[n:]), spread[:n]
-    # Under a penalty, no rounding in the data can make a direction flat.
-    noise = column_noise(spread, mean[:n], xp.where(penalty.curvature > 0, 0, factor.resolution))
+    noise = noise_under(penalty, spread, mean[:n], factor.resolution)
     spread = xp.where(noise < np.inf, spread, 0)
     curved = find_subspace(triangle, inverse, noise, mean[:n])
 
@@ -120,6 +120,47 @@ def precondition(
         unexplained=curved.unexplained,
         rows=factor.rows,
     )
+
+
+def noise_under(penalty: Penalty, spread: Array, mean: Array, resolution: Scalar) -> Array:
+    """Of each column. Under a ridge, no rounding in the data can make a direction flat."""
+    return column_noise(spread, mean, namespace(spread).where(penalty.curvature > 0, 0, resolution))
+
+
+def face_of(factor: Factor, penalty: Penalty, intercept: bool, theta: Array, may_move: Array) -> Face:
+    """The rank and the conditioning of the columns that may move, for the worst target."""
+    xp, n, kinks = namespace(factor.triangle, may_move), factor.features, penalty.kinks
+    assert kinks is not None
+
+    def of_target(may_move: Array) -> tuple[Array, Array]:
+        undetermined = xp.zeros(n + 1, bool)
+        if xp is np and not may_move.any():
+            return undetermined, np.ones((), theta.dtype)
+        columns = np.flatnonzero(may_move) if xp is np else np.arange(n)  # traced, the others can only be zeroed
+        kept, places = xp.append(may_move[columns], True), np.append(columns, n)
+        some = factor._replace(
+            features=len(columns),
+            mean=factor.mean[places] * kept,
+            triangle=by_qr(factor.triangle[:, places] * kept, len(columns)),
+            resolution=xp.broadcast_to(factor.resolution, n)[columns],
+            inverse=None,
+        )
+        l2 = penalty.of_slopes(columns).l2 * kept[:-1, None] if penalty.has_ridge else 0.0
+        found = precondition(some, Penalty(l2), intercept)
+        is_flat = found.undetermined & xp.roll(kept, 1)
+        if xp is np:
+            undetermined[np.append(0, columns + 1)] = is_flat
+        return undetermined if xp is np else is_flat, xp.asarray(found.amplification)
+
+    if xp is np:
+        undetermined, amplification = map(np.array, zip(*map(of_target, may_move.T), strict=True))
+    else:
+        undetermined, amplification = jax.lax.map(of_target, may_move.T)
+    # With bounds alone, steps on a face that is beyond doubt do as well as any without kinks.
+    is_squared_again = kinks.l1.any() | (may_move & ~kinks.is_free(theta[1:])).any()
+    is_squared_again |= amplification.max() * epsilon(theta) > CORRECTABLE_ERROR
+    rounding = epsilon(theta) * is_squared_again.astype(theta.dtype)
+    return Face(xp.any(undetermined, axis=0), amplification.max(), rounding)
 
 
 def column_scale(spread: Array, mean: Array) -> Array:

@@ -14,7 +14,6 @@ from gradfit.core.losses import SQUARED
 from gradfit.core.matrices import Sparse
 from gradfit.core.methods import GradientDescent, Method, Tuning
 from gradfit.core.objective import Objective, Point
-from gradfit.core.result import Face
 from gradfit.core.start import at_zero
 
 _MOST_HALVINGS = 60  # of a step that raises the cost; one along a nearly flat direction is this many too long
@@ -32,15 +31,6 @@ class _Proximal(Method):
         steepest = 1 if objective.loss.is_quadratic else jnp.maximum(greatest_second_derivative(objective), 1)
         bound = abs(squared).sum(axis=1).max() * steepest  # Gershgorin's
         return given._replace(hessian=squared, curvature_bound=jnp.where(bound > 0, bound, 1))
-
-    def face(self, objective: Objective, point: Point, tuning: Tuning) -> Face:
-        is_flat, amplification = _for_each_target(faces.flatness, objective, point, tuning)
-        is_constant = objective.is_inert & (objective.kinks.l1 == 0) & (objective.kinks.lower < objective.kinks.upper)
-        return Face(
-            undetermined=(is_flat | is_constant).any(axis=1),
-            amplification=jnp.maximum(amplification.max(), 1),
-            rounding=epsilon(point.phi) * objective.kinks.l1.any().astype(point.phi.dtype),
-        )
 
     def error(self, objective: Objective, point: Point, memory: Any, tuning: Tuning, exactly: bool) -> Array:
         if exactly:

@@ -49,11 +49,11 @@ class Status:
 
 
 class Face(NamedTuple):
-    """Under a penalty with kinks, what the parameters that can still move are like."""
+    """Where the cost has kinks, what the parameters that can still move are like."""
 
     undetermined: Array  # (n + 1,)
     amplification: Array
-    rounding: Array  # of the penalty's own slope
+    rounding: Array  # relative, in the gradient; 0 if it counts for no more than without kinks
 
 
 class Result(NamedTuple):
@@ -69,6 +69,7 @@ class Result(NamedTuple):
     momentum: Array | None = None
     best_step: Array | None = None  # that of `theta`, with stop="validation"
     scale: Array | None = None  # of each target, if the loss estimates it
+    may_move: Array | None = None  # (n, k): with kinks, the slopes that the kinks don't surely hold
     face: Face | None = None
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradfit.core.arrays import Array, Scalar, namespace
 from gradfit.core.by_hand import gradient_sums, residuals, sum_of_squares
-from gradfit.core.doubled import Doubled, Sliced, rounded
+from gradfit.core.doubled import Doubled, Sliced
 from gradfit.core.penalty import Penalty
 from gradfit.data.blocks import CACHE_VALUES, add, fold, shifted
 from gradfit.data.moments import Origin, find_origin
@@ -50,7 +50,7 @@ def _masked(values: Array, weights: Array | None) -> Array:
 
 def gradient_and_mean_squares(
     theta: Doubled, data: Rows | Iterable[Rows], weight: float, penalty: Penalty, origin: Origin | None, unit: Array
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[Doubled, np.ndarray]:
     """∇J and the mean squared residual, with y in the given unit. Without an origin, in doubled precision."""
     theta, parts = Doubled(theta.high / unit, theta.low / unit), [data] if isinstance(data, Rows) else data
     if not _SAFE_WEIGHTS[0] < weight < _SAFE_WEIGHTS[1]:
@@ -62,10 +62,10 @@ def gradient_and_mean_squares(
         first, rest, squares = _total(
             parts, CACHE_VALUES * 4, _plain_sums, _about(origin, theta.high, unit), unit, origin
         )
-        sums = np.vstack([first, rest if origin.X is None else rest + origin.X[:, None] * first])
+        sums = Doubled.of(np.vstack([first, rest if origin.X is None else rest + origin.X[:, None] * first]))
     if penalty.has_ridge:
         sums = penalty.gradient(theta) * np.array(weight) + sums
-    return np.asarray(rounded(sums)) / weight, squares / weight
+    return sums / weight, squares / weight
 
 
 def _about(origin: Origin, theta: Array, unit: Scalar) -> np.ndarray:

@@ -102,8 +102,8 @@ def with_more_columns(recipe: Recipe, task: Task, is_brief: bool) -> Task:
 def trimmed(result: Result, features: int) -> Result:
     """Without the slopes of the padding."""
     history = result.history and result.history._replace(theta=result.history.theta[..., : features + 1, :])
-    face = result.face and result.face._replace(undetermined=result.face.undetermined[..., : features + 1])
-    return result._replace(theta=result.theta[..., : features + 1, :], history=history, face=face)
+    may_move = None if result.may_move is None else result.may_move[..., :features, :]
+    return result._replace(theta=result.theta[..., : features + 1, :], history=history, may_move=may_move)
 
 
 def _padded_size(size: int, least: int) -> int:

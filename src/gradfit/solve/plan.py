@@ -57,7 +57,8 @@ def plans(shape: Shape, options: Options) -> list[Plan]:
         if not can_factor:
             return found
     # A data-centre GPU multiplies about as fast in float64 as in true float32.
-    if refines and shape.kind != "device" and n >= FLOAT32_COLUMNS and m >= FLOAT32_ROWS_PER_COLUMN * n:
+    is_wide_and_tall = n >= FLOAT32_COLUMNS and m >= FLOAT32_ROWS_PER_COLUMN * n
+    if refines and is_wide_and_tall and shape.kind != "device" and not options.has_kinks:
         found.append(Plan("float32 cholesky", allowed_error=FLOAT32_PRODUCTS_ERROR, refines=True))
     if m > n and options.method != "qr":
         found.append(Plan("cholesky", allowed_error(options), refines=refines))
@@ -102,8 +103,7 @@ def suits_a_factor(shape: Shape, options: Options) -> bool:
 
 def is_refined(options: Options) -> bool:
     """A user who steers the descent gets just that descent."""
-    is_quadratic = not (options.needs_rows or options.has_kinks)
-    return options.is_automatic and is_quadratic and options.stop == "error" and bool(options.tol != 0)
+    return options.is_automatic and not options.needs_rows and options.stop == "error" and bool(options.tol != 0)
 
 
 def expected_steps(condition: float) -> float:
@@ -117,6 +117,11 @@ def allowed_error(options: Options) -> float:
         return NORMAL_EQUATION_ERROR
     if is_refined(options) or options.costs_on_rows:  # the factor only preconditions
         return CORRECTABLE_ERROR
+    return final_error(options)
+
+
+def final_error(options: Options) -> float:
+    """That a factor may cause where no steps on the rows follow."""
     allowed = uncorrected_error(options.float_type)
     if options.has_kinks and options.float_type is np.float64:  # the error is then judged on the slopes that can move
         return float(options.tol or default_tol(np.float64)) / 2

@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradfit.core.arrays import absolute, as_step
+from gradfit.core.arrays import Array, absolute, as_step
 from gradfit.core.cost import Problem
 from gradfit.core.losses import as_loss
 from gradfit.core.matrices import Sparse
 from gradfit.core.objective import Place, Pool
 from gradfit.core.penalty import Penalty
-from gradfit.core.preconditioner import Preconditioner, precondition
+from gradfit.core.preconditioner import Preconditioner, face_of, precondition
 from gradfit.core.rank import curved_subspace, unexamined_space
+from gradfit.core.result import Face
 from gradfit.core.seeds import Seed, key_words
 from gradfit.core.task import Recipe, Settings, Task, for_the_rows
 from gradfit.data.compressed import Compressed
@@ -48,6 +49,11 @@ class Prepared(NamedTuple):
     host: HostProducts | None = None  # keeps the problem's X alive
     pool: Problem | None = None  # the rows that mini-batches are drawn from
     validation: Problem | None = None
+
+    @np.errstate(all="ignore")  # collinear columns have no inverse
+    def face(self, intercept: bool, theta: Array, may_move: Array) -> Face:
+        assert self.compressed is not None
+        return face_of(self.compressed.as_factor(), self.penalty, intercept, theta, may_move)
 
 
 class Grid(NamedTuple):

@@ -26,7 +26,8 @@ def run(prepared: Prepared, options: Options) -> Run:
     if options.is_direct:
         return Run(_solved_directly(prepared, options))
     ended = finalised(descend(prepared, options), prepared, options)
-    if ended.result.status.name == "diverged" and is_refined(options) and prepared.compressed is not None:
+    is_whitened = is_refined(options) and prepared.compressed is not None and not options.has_kinks
+    if is_whitened and ended.result.status.name == "diverged":
         return Run(_solved_directly(prepared, options))  # rounding spoilt the whitener, and the error will say so
     return ended
 
@@ -60,7 +61,10 @@ def each_of(together: Run, grid: Grid) -> Iterator[Run]:
 
 
 def finalised(ended: Run, prepared: Prepared, options: Options) -> Run:
-    result, preconditioner = ended.result, loop_preconditioner(prepared, options).on(ended.result.face)
+    result = ended.result
+    if result.may_move is not None:
+        result = result._replace(face=prepared.face(options.intercept, result.theta, result.may_move))
+    preconditioner = loop_preconditioner(prepared, options).on(result.face)
     if result.history is not None:
         result = result._replace(history=jax.tree.map(itemgetter(result.history.step >= 0), result.history))
     with np.errstate(all="ignore"):  # theta may have blown up

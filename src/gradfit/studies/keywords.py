@@ -24,7 +24,7 @@ class FitOptions(TypedDict, total=False):
     l1: PerSlope
     l2: PerSlope
     bounds: Bounds | None
-    standardize: bool
+    standardize: bool | None
     loss: LossName | LossFunction
     method: MethodName | Optimizer
     learning_rate: float | Schedule | None

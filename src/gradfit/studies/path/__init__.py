@@ -1,7 +1,7 @@
 """Fits along a range of penalties, and their cross-validation."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, Unpack, get_args
 
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from gradfit.core.checks import check_choice, check_names
 from gradfit.core.jax_settings import own_settings
-from gradfit.core.losses import as_loss
+from gradfit.core.losses import Loss, as_loss
 from gradfit.data.blocks import in_threads
 from gradfit.data.compressed import Compressed
 from gradfit.data.folds import Divider, Folds, Label, check_folds, complements
@@ -23,10 +23,10 @@ from gradfit.data.tables.reading import READING_OPTIONS, as_names
 from gradfit.errors import ConvergenceWarning, EmptyTableError
 from gradfit.job import open_data
 from gradfit.options import DEFAULTS, Options, chosen
-from gradfit.solve.plan import allowed_error, suits_a_factor
+from gradfit.solve.plan import final_error, suits_a_factor
 from gradfit.solve.prepare import shape_of
 from gradfit.studies.keywords import FitOptions
-from gradfit.studies.path.fitter import Fits, Fitter
+from gradfit.studies.path.fitter import Fitter
 from gradfit.studies.path.results import Path, PenaltyName
 
 _OF_THE_DATA = (*READING_OPTIONS, "weights", "target", "features", "missing", "distributed")
@@ -45,23 +45,27 @@ def path(
     Args:
         X, y: as for `fit`. With the squared loss, the rows are read once.
         penalty: which option to vary. If that option holds a number for each slope, each value multiplies those.
-        values: of the penalty. Left out, 100 of them, from where it does everything to where it does little.
+        values: of the penalty. Left out, 100 or more, from where it does everything to where it does little.
         folds: a count, a label for each row, or the name of a column of labels. Each label is a fold.
-        options: those of `fit`. `seed` also draws the folds.
+        options: those of `fit`. `seed` also draws the folds. Left out, `standardize` holds if `values` is left out too.
 
     >>> path([1, 2, 3, 4], [3, 5, 7, 9], values=[2.5, 1.25, 0]).theta[:, 1]
     array([0., 1., 2.])
     """
     check_names(options, ["penalty", "values", "folds", *DEFAULTS])
     with own_settings():
-        request = _Request(X, y, penalty, values, folds, chosen(options))
-        whole, divided = _read_across_hosts(request) if options.get("distributed") else _read(request)
-        fitter = request.fitter()
+        standardizes = values is None if options.get("standardize") is None else options["standardize"]
+        request = _Request(X, y, penalty, values, folds, chosen({**options, "standardize": standardizes}))
+        whole, rows, divided = _read_across_hosts(request) if options.get("distributed") else _read(request)
+        fitter, weights = request.fitter(), np.array([fold.own.weight for fold in divided])
         grid = fitter.grid(whole) if values is None else request.checked_values()
-        fits, *trained = _along_each(fitter, [whole, *(fold.others for fold in divided)], grid)
         loss = as_loss(Options.of(fitter.options()).loss)
-        scores = [mean_losses(each.theta, fold.own, loss) for each, fold in zip(trained, divided, strict=True)]
-    if short := sum((~each.converged).sum() for each in (fits, *trained)):
+        scores, short = _scores(fitter, divided, grid, loss)
+        while values is None and divided and len(more := fitter.further(whole, grid, weights @ scores)):
+            more_scores, more_short = _scores(fitter, divided, more, loss)
+            grid, scores, short = np.append(grid, more), np.hstack([scores, more_scores]), short + more_short
+        fits = fitter.along(whole, grid, rows)
+    if short := short + fits.is_short.sum():
         message = (
             f"{short:,} of the path's {len(grid) * (len(divided) + 1):,} fits did not converge; raise tol or max_steps"
         )
@@ -69,11 +73,12 @@ def path(
     return Path(
         penalty=penalty,
         values=grid,
+        standardized=bool(standardizes),
         theta=fits.theta[..., 0] if fits.theta.shape[-1] == 1 else fits.theta,
         names=(whole.schema or Schema.unnamed(whole.features, 1)).terms,
         folds=[fold.label for fold in divided] or None,
-        scores=np.array(scores) if divided else None,
-        fold_weights=np.array([fold.own.weight for fold in divided]) if divided else None,
+        scores=scores if divided else None,
+        fold_weights=weights if divided else None,
         measure="mean squared error" if loss.is_quadratic else "mean loss",
         fit_at=fits.fit_at,
     )
@@ -133,14 +138,24 @@ class _Request(NamedTuple):
         assert not isinstance(data, Compressed)
         each, chunks = (in_background, data.watched(options.progress)) if isinstance(data, Stream) else (map, [data])
         yield from each(
-            lambda chunk: Folds.of(chunk[0], chunk[1], allowed_error(options)), self.divider().divided(chunks)
+            lambda chunk: Folds.of(chunk[0], chunk[1], final_error(options)), self.divider().divided(chunks)
         )
 
 
-def _read(request: _Request) -> tuple[Rows | Compressed, list[_Fold]]:
+class _Read(NamedTuple):
+    whole: Rows | Compressed
+    rows: Rows | Stream | None  # behind a compressed whole, if they can be read again
+    folds: list[_Fold]
+
+
+def _read(request: _Request) -> _Read:
     options, data = request.open()
     if not isinstance(data, Rows) or suits_a_factor(shape_of(data, options), options):
-        return _from_factors(merged(request.parts(options, data)), request)
+        found = _from_factors(merged(request.parts(options, data)), request)
+        if isinstance(data, Rows):  # the whole's columns leave out any that labels the folds
+            return found._replace(rows=data.recoded(found.whole.schema))
+        is_rereadable = isinstance(data, Stream) and data.rereadable
+        return found._replace(rows=data.in_schema(found.whole.schema)) if is_rereadable else found  # type: ignore[arg-type]
     members: Mapping[Label, np.ndarray] = {}
     if request.folds is not None:
         ((data, members),) = request.divider().divided([data])
@@ -150,10 +165,10 @@ def _read(request: _Request) -> tuple[Rows | Compressed, list[_Fold]]:
     divided = [_Fold(name, data.lazily(own), data.lazily(np.delete(every, own))) for name, own in members.items()]
     if request.folds is not None:
         check_folds({fold.label: fold.own.weight for fold in divided}, request.divider().count)
-    return data, divided
+    return _Read(data, None, divided)
 
 
-def _read_across_hosts(request: _Request) -> tuple[Rows | Compressed, list[_Fold]]:
+def _read_across_hosts(request: _Request) -> _Read:
     from gradfit.data import hosts
 
     def parts() -> Iterator[Folds]:  # lazy, so that every kind of bad input reaches the other processes
@@ -168,7 +183,7 @@ def _read_across_hosts(request: _Request) -> tuple[Rows | Compressed, list[_Fold
     return _from_factors(hosts.merged_across_hosts(parts(), request.arguments, Folds, shared), request)
 
 
-def _from_factors(folds: Folds, request: _Request) -> tuple[Compressed, list[_Fold]]:
+def _from_factors(folds: Folds, request: _Request) -> _Read:
     options, labels = (
         Options.of(request.fitter().options()),
         sorted(folds.parts, key=lambda label: (isinstance(label, str), label)),
@@ -179,19 +194,27 @@ def _from_factors(folds: Folds, request: _Request) -> tuple[Compressed, list[_Fo
     schema = whole.schema if options.intercept or whole.schema is None else whole.schema.without_intercept()
     shape_of(whole := whole.in_schema(schema), options)
     if request.folds is None:
-        return whole, []
+        return _Read(whole, None, [])
     check_folds({label: folds.parts[label].weight for label in labels}, request.divider().count)
     pairs = zip(labels, others, strict=True)
-    return whole, [_Fold(label, folds.parts[label].in_schema(schema), rest.in_schema(schema)) for label, rest in pairs]
+    divided = [_Fold(label, folds.parts[label].in_schema(schema), rest.in_schema(schema)) for label, rest in pairs]
+    return _Read(whole, None, divided)
 
 
-def _along_each(fitter: Fitter, datasets: list[Rows | Compressed], values: np.ndarray) -> list[Fits]:
-    """Steps on a factor keep one core busy, so the folds share the cores out. Rows are copied a fold at a time."""
+def _scores(fitter: Fitter, folds: list[_Fold], values: np.ndarray, loss: Loss) -> tuple[np.ndarray, int]:
+    """For each fold and value, and how many of those fits fell short."""
 
     @own_settings()
-    def work(some: Any) -> list[Fits]:
-        return [fitter.along(data.gathered() if isinstance(data, Rows) else data, values) for data in some]
+    def work(some: Iterable[_Fold]) -> Iterable[tuple[np.ndarray, int]]:
+        found = []
+        for _, own, others in some:
+            theta, is_short, _ = fitter.along(
+                others.gathered() if isinstance(others, Rows) else others, values, None, True
+            )
+            found.append((mean_losses(theta, own, loss), is_short.sum()))
+        return found
 
-    if isinstance(datasets[0], Rows):
-        return [work(datasets[:1])[0], *(work([data])[0]._replace(fit_at=None) for data in datasets[1:])]
-    return [fits for some in in_threads(work, datasets) for fits in some]
+    # Steps on a factor keep one core busy, so the folds share the cores out. Rows are copied a fold at a time.
+    shares = in_threads(work, folds) if folds and isinstance(folds[0].others, Compressed) else [work(folds)]
+    found = [each for share in shares for each in share]
+    return np.array([scores for scores, _ in found]), sum(short for _, short in found)

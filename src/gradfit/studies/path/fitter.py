@@ -1,20 +1,24 @@
 """The fits along a path: on compressed rows all at once where that can be done, and otherwise one by one."""
 
 from dataclasses import dataclass, replace
-from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from gradfit.core.arrays import as_columns
-from gradfit.core.cost import predictions
+from gradfit.core.arrays import as_columns, reciprocal
+from gradfit.core.by_hand import gradient_on_a_factor
 from gradfit.core.penalty import Penalty
-from gradfit.core.preconditioner import column_scale
+from gradfit.core.preconditioner import column_scale, precondition
+from gradfit.core.rank import unexamined_space
+from gradfit.core.result import Result
 from gradfit.core.typical import typical_deviation
 from gradfit.data.compressed import Compressed
 from gradfit.data.moments import column_spreads
 from gradfit.data.rows import Rows
-from gradfit.fitting import fit, fitted
+from gradfit.data.streams import Stream
+from gradfit.fitting import Outcome, fitted, reported
 from gradfit.job import opened
 from gradfit.model import Model
 from gradfit.options import Options
@@ -23,7 +27,9 @@ from gradfit.studies.path.results import PenaltyName
 from gradfit.working_set import Gradients
 
 _PROBLEM = ("intercept", "l2", "bounds", "standardize", "loss")
-_VALUES = 100
+_VALUES, _MORE_VALUES, _MOST_VALUES = 100, 20, 1_000
+_MATTERS = 1e-4  # of the score: a smaller gain over the last few values shows that the penalty no longer does
+_PERFECT = 1e-20  # of the first score
 _L1_RANGE, _WIDE_L1_RANGE = 1e-3, 1e-2  # with no more rows than columns, a lower penalty only interpolates
 _RIDGE_MARGIN = 1e3  # past the curvature at either end, where the penalty does everything or nothing
 _BEYOND_ANY = 1e30  # l1
@@ -32,7 +38,7 @@ _NULL_FIT_ERROR = 1e-9  # the highest l1 is this much higher, so that an inexact
 
 class Fits(NamedTuple):
     theta: np.ndarray  # (values, n + 1, k)
-    converged: np.ndarray
+    is_short: np.ndarray  # of the answer
     fit_at: Any  # from a value's index to its model
 
 
@@ -45,22 +51,44 @@ class Fitter:
     def options(self, value: float = 1.0) -> dict[str, Any]:
         return {**self.arguments, self.penalty: value * self.factors}
 
-    def along(self, data: Rows | Compressed, values: np.ndarray) -> Fits:
+    def along(
+        self, data: Rows | Compressed, values: np.ndarray, rows: Rows | Stream | None = None, is_fold: bool = False
+    ) -> Fits:
+        """`rows` are those that were compressed, if they can be read again."""
         options, order = Options.of(self.options()), np.argsort(-values, kind="stable")
         back = np.argsort(order)
-        if isinstance(data, Compressed) and options.is_automatic and not options.keeps_history:
-            if self.penalty == "l1":
-                theta, converged = (part[back] for part in lasso_path(data, values[order], options))
-                return Fits(theta, converged, partial(self._refitted, data, values, theta))
-            if not options.has_kinks and self.factors.all():
-                theta = ridge_path(data, values, options)
-                return Fits(theta, np.ones(len(values), bool), partial(self._refitted, data, values, None))
+        is_plain = isinstance(data, Compressed) and options.is_automatic and not options.keeps_history
+        if is_plain and (self.penalty == "l1" or not options.has_kinks):
+            assert isinstance(data, Compressed)
+            theta, is_short, fit_at = self._on_a_factor(data, values[order], rows, is_fold)
+            return Fits(theta[back], is_short[back], lambda at: fit_at(back[at]))
         models: list[Model] = []
         for value in values[order]:
-            models.append(self._quietly(data, value, **({"theta0": models[-1].theta} if models else {})))
-        models = [models[at] for at in back]
-        theta = np.array([as_columns(model.theta) for model in models])
-        return Fits(theta, np.array([model.converged for model in models]), models.__getitem__)
+            models.append(self._fitted(data, value, rows, theta0=models[-1].theta if models else None).model)
+        theta = np.array([as_columns(models[at].theta) for at in back])
+        is_short = np.array([_falls_short(models[at], options, is_fold) for at in back])
+        return Fits(theta, is_short, lambda at: models[back[at]])
+
+    def _on_a_factor(self, data: Compressed, values: np.ndarray, rows: Rows | Stream | None, is_fold: bool) -> Fits:
+        """The values fall. Only those for which the factor isn't enough read the rows again, as `fit` would."""
+        options = Options.of(self.options())
+        rough = (lasso_path if self.penalty == "l1" else ridge_path)(data, values, options)
+        is_sure, theta, is_short = rough.is_near, rough.theta.copy(), np.zeros(len(values), bool)
+        if not is_fold:
+            with np.errstate(all="ignore"):
+                sizes = precondition(data.as_factor(), Penalty(), options.intercept, unexamined_space)
+            is_sure = rough.is_sure(sizes, float(options.tolerance()))
+
+        def outcome(at: int, rows: Rows | Stream | None) -> Outcome:
+            return self._fitted(data, values[at], rows, jax.tree.map(itemgetter(at), rough.runs))
+
+        finished = {}
+        for at in np.flatnonzero(~is_sure).tolist():
+            model = outcome(at, None).model
+            if not model.converged and rows is not None:
+                model = finished[at] = outcome(at, rows).model
+            theta[at], is_short[at] = as_columns(model.theta), _falls_short(model, options, is_fold)
+        return Fits(theta, is_short, lambda at: finished.get(at) or reported(outcome(at, None)))
 
     def grid(self, data: Rows | Compressed) -> np.ndarray:
         """From where the penalty does everything down to where it does little."""
@@ -70,15 +98,28 @@ class Fitter:
         top, rows = self._highest_l1(data), data.used if isinstance(data, Rows) else data.rows
         return np.geomspace(top, top * (_L1_RANGE if rows > data.features else _WIDE_L1_RANGE), _VALUES)
 
+    def further(self, data: Rows | Compressed, grid: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Lower values, while the best one may lie there."""
+        lately = scores[-_MORE_VALUES // 2 :]
+        is_falling = scores.argmin() == len(grid) - 1 and lately[0] > (1 + _MATTERS) * lately[-1] > _PERFECT * scores[0]
+        if self.penalty == "l1" and not is_falling and not self.arguments.get("standardize"):
+            spread = column_spreads(data) if isinstance(data, Rows) else np.asarray(data.as_factor().spread)
+            reach = np.asarray(spread * reciprocal(self.factors))[
+                spread * self.factors > 0
+            ]  # a small column comes in late
+            is_falling = len(reach) > 0 and grid[-1] > grid[0] * _WIDE_L1_RANGE * reach.min() / reach.max()
+        count = _MORE_VALUES if is_falling and len(grid) < _MOST_VALUES else 0
+        return grid[-1] * (grid[1] / grid[0]) ** np.arange(1, count + 1)
+
     def _highest_l1(self, data: Rows | Compressed) -> float:
         """The least at which no penalised slope is pulled away from 0."""
         options = Options.of(self.options())
         theta = self._null_fit(data, options)
         if isinstance(data, Compressed):
             problem, spread = data.as_factor().problem(Penalty(), options.intercept), data.as_factor().spread
-            residual = predictions(theta, problem.X, problem.ones) - problem.y
-            first = int(options.intercept)  # an intercept leaves nothing in the row of means
-            gradient = np.asarray(problem.X)[first:].T @ residual[first:]
+            if options.intercept:  # it leaves nothing in the row of means
+                problem = problem._replace(X=np.asarray(problem.X)[1:], y=problem.y[1:], ones=0 * problem.y[1:, :1])
+            gradient = gradient_on_a_factor(theta, problem)[0][1:]
         else:
             gradient, spread = Gradients(data, options).at(theta), column_spreads(data)
         l2, kinks = options.penalty(data.features, spread)
@@ -108,9 +149,15 @@ class Fitter:
         size = np.nan_to_num(typical_deviation(data.y, data.weights), posinf=1)
         return float(np.median(ratios) / size.max()), float(ratios.max() / size.min())
 
-    def _refitted(self, data: Compressed, values: np.ndarray, theta: np.ndarray | None, at: int) -> Model:
-        return fit(data, **{**self.options(values[at]), "theta0": None if theta is None else theta[at]})
+    def _fitted(
+        self, data: Rows | Compressed, value: float, rows: Any, descended: Result | None = None, theta0: Any = None
+    ) -> Outcome:
+        with opened(data, None, self.options(value) | ({} if theta0 is None else {"theta0": theta0})) as job:
+            return fitted(replace(job, rows=job.rows if rows is None else rows, descended=descended))
 
-    def _quietly(self, data: Rows | Compressed, value: float, **more: Any) -> Model:
-        with opened(data, None, {**self.options(value), **more}) as job:
-            return fitted(job).model
+
+def _falls_short(model: Model, options: Options, is_fold: bool) -> bool:
+    """A fold is only scored, and what rounding leaves undecided in θ changes no prediction."""
+    if model.status == "stalled":
+        return not (is_fold and model.error < np.inf)
+    return model.status == "max_steps" and bool(options.tol != 0)

@@ -21,6 +21,7 @@ class Path(Sequence[Model]):
 
     penalty: PenaltyName
     values: np.ndarray
+    standardized: bool  # whether the values are penalties on the slopes of standardized columns
     theta: np.ndarray  # a θ for each value
     names: list[str]
     folds: list[Label] | None
@@ -68,4 +69,9 @@ class Path(Sequence[Model]):
         for at in sorted(shown if best is None else shown | {best}):
             score = [] if best is None else [number(self.mean_scores[at], 7), "best" if at == best else ""]
             table.append([number(self.values[at], 4), f"{np.count_nonzero(self.theta[at, 1:]):,}", *score])
-        return aligned(table)
+        units = "standardized columns" if self.standardized else "the columns as given"
+        lines = [aligned(table), f"The penalty is on the slopes of {units}."]
+        if best is not None:
+            again = f"{self.penalty}={self.best_value!r}{', standardize=True' * self.standardized}"
+            lines.append(f"To repeat the best fit, give `fit` {again}, and the other options.")
+        return "\n".join(lines)
