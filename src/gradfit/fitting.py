@@ -1,6 +1,7 @@
 """`fit`, which reads from top to bottom."""
 
 import warnings
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +10,9 @@ from numpy.typing import ArrayLike
 from gradfit import messages
 from gradfit.core.batches import CountName
 from gradfit.core.checks import lists_its_options
-from gradfit.core.losses import LossFunction, LossName
+from gradfit.core.losses import HUBER_THRESHOLD, LossFunction, LossName, Pinball
 from gradfit.core.preconditioner import PreconditionName
+from gradfit.core.result import Result
 from gradfit.core.sampling import SamplingName
 from gradfit.core.seeds import Seed
 from gradfit.core.task import StopName
@@ -30,7 +32,7 @@ from gradfit.protocols import Optimizer, Schedule
 from gradfit.resuming import resumable
 from gradfit.solve.arriving import run_as_rows_arrive
 from gradfit.solve.driver import Run
-from gradfit.solve.plan import suits_a_working_set
+from gradfit.solve.plan import may_have_no_scale, suits_a_working_set
 from gradfit.solve.prepare import Prepared, factored, shape_of
 from gradfit.solve.refinement import refine
 from gradfit.solve.robust import fit_in_passes
@@ -149,15 +151,30 @@ def fitted(job: Job) -> Outcome:
     if ended.result.status.name == "diverged":
         raise messages.divergence(ended.result, prepared, narrowed.job.options if narrowed else options)
 
+    if not ended.result.converged and (median := _with_no_scale(job, ended.result)):
+        narrowed, (prepared, ended) = None, median
+
     model, notices = narrowed.model(job) if narrowed else job.model(ended, prepared), list[Warning]()
-    undetermined = np.flatnonzero(prepared.preconditioner.on(ended.result.face).undetermined[1:])
-    if message := messages.undetermined_columns(
-        model, narrowed.columns[undetermined] if narrowed else undetermined, options
-    ):
+    columns = narrowed.columns if narrowed else None
+    if message := messages.undetermined_columns(model, ended.result, prepared, options, columns):
         notices.append(RankWarning(message))
     if model.status == "stalled" or (model.status == "max_steps" and options.tol != 0):
         notices.append(ConvergenceWarning(messages.shortfall(model, job)))
     return Outcome(model, notices)
+
+
+def _with_no_scale(job: Job, huber: Result) -> tuple[Prepared, Run] | None:
+    """Steps can jam as Huber's σ nears 0. The median's fit is the optimum if its dual values prove that σ is 0."""
+    options = job.options
+    if isinstance(job.data, Stream) or not may_have_no_scale(shape_of(job.data, options), options):
+        return None
+    prepared, (median, *_) = _solve(
+        replace(job, options=replace(options, loss=Pinball(HUBER_THRESHOLD, HUBER_THRESHOLD)))
+    )
+    if not (median.converged and median.dual_square is not None and median.dual_square <= 1):
+        return None
+    median = median._replace(steps=huber.steps + median.steps, scale=np.zeros(median.theta.shape[1]))
+    return prepared, Run(median)
 
 
 def _solve(job: Job) -> tuple[Prepared, Run]:

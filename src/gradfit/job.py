@@ -22,8 +22,10 @@ from gradfit.data.rows import Rows, refuse_tracers
 from gradfit.data.schema import Omissions
 from gradfit.data.sources import Data, Source, compressed_parts, merged
 from gradfit.data.streams import Stream
+from gradfit.data.synthetic_data import Synthetic
 from gradfit.data.tables.reading import Reading
 from gradfit.errors import EmptyTableError
+from gradfit.limits import check_factor_size
 from gradfit.model import Model
 from gradfit.model.evidence import Evidence, Saved
 from gradfit.model.when_asked import when_asked
@@ -32,7 +34,7 @@ from gradfit.solve import running
 from gradfit.solve.driver import Run
 from gradfit.solve.held_out import Validation, with_validation
 from gradfit.solve.plan import Plan, is_refined, plans, suits_passes
-from gradfit.solve.prepare import Prepared, is_singular, outline, prepare, shape_of
+from gradfit.solve.prepare import Prepared, is_singular, outline, precondition_used, prepare, shape_of
 from gradfit.solve.unmeasured import Unmeasured
 
 
@@ -105,6 +107,7 @@ class Job:
             steps=int(result.steps),
             status=result.status.name,
             method=self._method_name(prepared),
+            precondition=None if options.is_direct else precondition_used(prepared, options),
             error=when_asked(lambda: late()[0]) if late else float(result.error),
             rows=data.used if isinstance(data, Rows) else data.rows,
             has_intercept=bool(options.intercept),
@@ -220,6 +223,8 @@ def _job_across_hosts(X: Any, y: Any, arguments: Mapping[str, Any]) -> Job:
 
 def _open(X: Any, y: Any, options: Options, arguments: Mapping[str, Any]) -> Data:
     refuse_tracers(X, y, *arguments.values())
+    if isinstance(X, Synthetic) and not options.needs_rows:  # before any row is made
+        check_factor_size(X.rows, X.features)
     return open_data(X, y, options, options.needs_rows, may_stream=True)
 
 

@@ -24,19 +24,27 @@ def too_collinear(features: int) -> ValueError:
     )
 
 
-def undetermined_columns(model: Model, columns: np.ndarray, options: Options) -> str | None:
+def undetermined_columns(
+    model: Model, result: Result, prepared: Prepared, options: Options, among: np.ndarray | None = None
+) -> str | None:
+    """`among` holds the columns that the result is for, if not all."""
+    ties = np.zeros(1, bool) if result.ties is None else result.ties
+    columns = np.flatnonzero(prepared.preconditioner.on(result.face).undetermined[1:] | ties)
     if not len(columns):
         return None
-    names, first = model.names, columns[:_LISTED_COLUMNS]
+    names, first = model.names, (columns if among is None else among[columns])[:_LISTED_COLUMNS]
     listed = ", ".join(f"X[:, {c}] ({names[c]})" if model.schema is None else repr(names[c]) for c in first)
     if len(columns) > len(first):
         listed += f" and {len(columns) - len(first):,} more"
+    if ties.any():
+        return f"a whole set of slopes has the least cost, so those of these columns are not unique: {listed}"
     if options.has_kinks:
         return f"these columns are constant or collinear, and tie, so their slopes may not be unique: {listed}"
     cause = "more than the rows can determine" if model.rows <= len(names) else "constant or collinear"
-    is_least_norm = options.is_direct or (options.is_automatic and model.converged)
-    remedy = "the slopes of least norm were returned" if is_least_norm else "their slopes are not unique"
-    return f"these columns are {cause}, so {remedy}: {listed}"
+    if options.is_direct or (options.is_automatic and model.converged):
+        return f"these columns are {cause}, so the slopes of least norm were returned: {listed}"
+    seen = f"{model.method} ran with precondition={model.precondition!r}"
+    return f"these columns are {cause}, so their slopes are not unique, and depend on the way taken ({seen}): {listed}"
 
 
 def divergence(result: Result, prepared: Prepared, options: Options) -> DivergenceError:
@@ -62,7 +70,9 @@ def divergence(result: Result, prepared: Prepared, options: Options) -> Divergen
         limit = f"With these batches, the largest rate that is sure to be stable for {method} is"
     else:
         limit = f"The largest stable learning rate for {method} here is"
-    remedy = "lower learning_rate, or leave it out" if isinstance(options.method, str) else "lower the optimizer's rate"
+    remedy = "lower learning_rate, or leave it out"
+    if not isinstance(options.method, str):
+        remedy = "check that the optimizer's updates point downhill, and if it has a rate, lower that"
     rate = stable_rate(prepared, options)
     return DivergenceError(f"{blew_up}. {limit} {rate:.4g}; {remedy}", rate)
 

@@ -1,6 +1,5 @@
 """Whether one option's value is valid by itself."""
 
-from contextlib import suppress
 from typing import Any, Literal, TypeAlias, get_args
 
 import jax
@@ -8,7 +7,7 @@ import numpy as np
 
 from gradfit.core.batches import CountName
 from gradfit.core.checks import check_choice, check_count, check_number, checked_dtype
-from gradfit.core.losses import LossFunction, as_loss
+from gradfit.core.losses import as_loss
 from gradfit.core.methods import METHODS
 from gradfit.core.preconditioner import PreconditionName
 from gradfit.core.sampling import SamplingName
@@ -39,7 +38,12 @@ def check_option(name: str, value: Any) -> None:
         check_choice(name, value, ("auto", *METHODS, *DIRECT), " or an optax transformation such as optax.adam(0.1)")
     elif name == "theta0" and isinstance(value, str):
         check_choice(name, value, ("zeros", "random"), " or an array")
-    elif name == "learning_rate" and not callable(value):
+    elif name == "learning_rate" and callable(value):
+        if _traced_shape(value, (), np.int32) != ():
+            raise ValueError(
+                "a schedule must turn a step into one rate with jax.numpy: index a jnp.array, and branch with jnp.where"
+            )
+    elif name == "learning_rate":
         check_number(name, value, lambda rate: rate > 0, "a positive number")
     elif name == "momentum":
         check_number(name, value, lambda momentum: 0 <= momentum < 1, "at least 0 and below 1")
@@ -55,13 +59,13 @@ def check_option(name: str, value: Any) -> None:
         key_words(value)
     elif name == "dtype":
         checked_dtype(value)
-    elif name == "loss" and not as_loss(value).is_convex:
-        _check_loss(value)
+    elif name == "loss" and not as_loss(value).is_convex and _traced_shape(value, (3, 2), np.float32) != (3, 2):
+        raise ValueError("loss must be written with jax.numpy, and return one value for each residual")
 
 
-def _check_loss(loss: LossFunction | Any) -> None:
-    residuals = jax.ShapeDtypeStruct((3, 2), np.float32)
-    with suppress(jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError):
-        if jax.eval_shape(loss, residuals).shape == residuals.shape:
-            return
-    raise ValueError("loss must be written with jax.numpy, and return one value for each residual")
+def _traced_shape(function: Any, shape: tuple[int, ...], dtype: type) -> tuple[int, ...] | None:
+    """Of its result. None if it can't be traced."""
+    try:
+        return getattr(jax.eval_shape(function, jax.ShapeDtypeStruct(shape, dtype)), "shape", None)
+    except jax.errors.JAXTypeError:
+        return None

@@ -128,8 +128,10 @@ class Options:
                 "l1 and bounds need proximal steps on all the rows: method='auto', 'gd' or 'nesterov', "
                 "without batch_size or average"
             )
-        if self.is_pinball:
-            raise ValueError("l1 and bounds need a smooth loss, which the absolute and quantile losses are not")
+        if self.is_pinball and self.bounds is not None:
+            raise ValueError("bounds need a smooth loss, which the absolute and quantile losses are not")
+        if self.is_pinball and not self.is_automatic:
+            raise ValueError("proximal steps need a smooth loss; with l1, only the default method fits a quantile")
         if self.momentum is not None:
             raise ValueError("with l1 or bounds the momentum follows a schedule of its own, so leave it out")
         if self.precondition == "whiten":
@@ -252,7 +254,7 @@ class Options:
         if self.learning_rate is not None or self._wants_a_path:
             return "gd"
         if self.has_kinks:
-            return "proximal newton"
+            return "interior point" if self.is_pinball else "proximal newton"
         if not self.is_squared:
             return "interior point" if self.is_pinball and self.precondition is None and has_factor else "lbfgs"
         return "gd" if self.chosen_precondition(has_factor) == "whiten" else "cg"
@@ -301,9 +303,8 @@ class Options:
             "in_batches": self.is_batched,
         }
         if isinstance(self.method, str):
-            method = (PROXIMAL_METHODS if self.has_kinks else METHODS | {"interior point": InteriorPoint})[
-                self.chosen_method(has_factor)
-            ](**shared)
+            kinds = (PROXIMAL_METHODS if self.has_kinks else METHODS) | {"interior point": InteriorPoint}
+            method = kinds[self.chosen_method(has_factor)](**shared)
         else:
             method = UsersOptax(**shared, given=self.method)
         if self.average:

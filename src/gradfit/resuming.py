@@ -4,14 +4,17 @@ from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from gradfit.core.checks import Arguments
+from gradfit.core.jax_settings import own_settings
 from gradfit.core.seeds import as_integer
 from gradfit.model import Model
 from gradfit.option_checks import DIRECT
 from gradfit.options import DEFAULTS
 
+_PROBE = np.outer(np.geomspace(1e-9, 1e9, 19), [-1, 1])  # residuals
 _DEFINE_THE_PROBLEM = ("intercept", "l1", "l2", "bounds", "standardize", "loss")
 _DEFINE_THE_STEPS = ("method", "precondition", "compress", "batch_size", "count", "sampling", "average", "seed")
 _DEFINE_THE_RUN = (*_DEFINE_THE_PROBLEM, *_DEFINE_THE_STEPS, "stop")
@@ -55,7 +58,7 @@ def _continued(arguments: Mapping[str, Any]) -> Any:
 
 
 def _may_replace(name: str, earlier: Any, given: Any) -> bool:
-    """Functions and optax objects can't be compared, so those need only be of the same kind."""
+    """A loss is known by its values. Schedules and optax objects need only be of the same kind."""
     if name in ("learning_rate", "momentum"):
         return earlier is not None and callable(earlier) == callable(given)
     if name == "seed":
@@ -64,6 +67,9 @@ def _may_replace(name: str, earlier: Any, given: Any) -> bool:
         return np.dtype(earlier) == np.dtype(given)
     if name == "bounds":
         return earlier is not None and all(map(np.array_equal, earlier, given))
+    if name == "loss" and callable(given) and callable(earlier):
+        with own_settings():
+            return np.array_equal(earlier(jnp.array(_PROBE)), given(jnp.array(_PROBE)), equal_nan=True)
     if callable(given) or hasattr(given, "update"):
         return name not in _DEFINE_THE_RUN or not isinstance(earlier, str)
     return name not in _DEFINE_THE_RUN or np.array_equal(earlier, given)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve
 
-from gradfit.core.arrays import Array, Scalar, epsilon, reciprocal
+from gradfit.core.arrays import Array, Scalar, epsilon, plain_norms, reciprocal
 from gradfit.core.cost import predictions
 from gradfit.core.losses import Pinball
 from gradfit.core.methods import Method, Tuning
@@ -21,6 +21,8 @@ from gradfit.core.typical import typical_size
 
 _TO_THE_EDGE = 0.9995  # of the way that a step may go, so that every variable stays positive
 _DAMPING = 16  # in units of eps. It keeps the step finite where the optimum is a whole face.
+_CLEAR = 0.55  # a power of eps: below this gap, it shows which rows are fitted exactly
+_SURELY_ZERO = 2.0  # this much l1 on a scaled column outweighs any pull, and more would only add rounding
 _LEAST_COST = 1e-4  # in y's typical size: a perfect fit has no cost for the gap to be relative to
 
 
@@ -33,13 +35,25 @@ class Slacks(NamedTuple):
     room_below: Array
 
 
-class InteriorMemory(NamedTuple):
+class Programme(NamedTuple):
+    """The rows, and for l1 two more for each slope: |t| is in proportion to the loss of t plus that of −t."""
+
     design: Array  # in φ's coordinates, transposed
+    shares: Array
+    y: Array  # (k, m)
     ridge: Array  # the penalty's Hessian there
-    slacks: Slacks  # each (k, m)
-    last_step: Array
-    gap: Array  # (k,)
+
+
+class Iterate(NamedTuple):
+    """For one target, or with a first axis for each."""
+
+    phi: Array
+    slacks: Slacks
+    last_step: Array  # Newton's, apart from any that only moves among ties
+    gap: Array  # as a share of the cost
     imbalance: Array  # of the dual values
+    is_pinned: Array  # for each row, once that is clear: whether every optimum fits it exactly
+    flat: Array  # projects onto the directions in which the optimum is free to move
 
 
 class InteriorPoint(Method):
@@ -53,46 +67,86 @@ class InteriorPoint(Method):
     def tune(self, objective: Objective, given: Tuning) -> Tuning:
         return given
 
-    def init(self, objective: Objective, phi: Array, tuning: Tuning) -> InteriorMemory:
-        problem, loss = objective.problem, _pinball(objective)
-        basis = objective.coordinates.theta(jnp.eye(len(phi), dtype=phi.dtype))
-        design = predictions(basis, problem.X, problem.ones).T
-        residual = phi.T @ design - problem.y.T
+    def init(self, objective: Objective, phi: Array, tuning: Tuning) -> tuple[Programme, Iterate]:
+        problem, loss, basis = objective.problem, _pinball(objective), _basis(objective, phi)
+        design, y = predictions(basis, problem.X, problem.ones).T, problem.y.T
+        shares = jnp.ones_like(y[0]) if problem.weights is None else problem.weights[:, 0]
+        shares, residual = shares / problem.total_weight, phi.T @ design - y
         size = jnp.clip(typical_size(residual.T, problem.weights), _LEAST_COST, 1)[:, None]
-        slacks = _centred(residual, size, loss.over + loss.under)
-        ridge = basis.T @ problem.penalty.gradient(basis)
-        return InteriorMemory(
-            design,
-            ridge,
-            slacks,
-            last_step=jnp.ones_like(phi),
-            gap=jnp.ones_like(phi[0]),
-            imbalance=jnp.ones_like(phi[0]),
+        if objective.given_kinks is not None:
+            l1 = objective.given_kinks.l1[:, 0] * objective.coordinates.basis / (loss.over + loss.under)
+            slopes = jnp.eye(len(phi), dtype=phi.dtype)[:, 1:]
+            design, y = jnp.hstack([design, slopes, -slopes]), jnp.pad(y, ((0, 0), (0, 2 * len(l1))))
+            shares, residual = jnp.append(shares, jnp.tile(jnp.minimum(l1, _SURELY_ZERO), 2)), phi.T @ design - y
+        ones = jnp.ones_like(phi.T)
+        iterate = Iterate(
+            phi=phi.T,
+            slacks=_centred(residual, size, loss.over + loss.under),
+            last_step=ones,
+            gap=ones[:, 0],
+            imbalance=ones[:, 0],
+            is_pinned=jnp.zeros_like(residual, bool),
+            flat=jnp.zeros((*ones.shape, len(phi)), phi.dtype),
         )
+        return Programme(design, shares, y, basis.T @ problem.penalty.gradient(basis)), iterate
 
-    def step(self, objective: Objective, point: Point, memory: Any, tuning: Tuning) -> tuple[Array, InteriorMemory]:
-        # In units of y, the loss shrinks once and the penalty twice.
-        ridges = memory.ridge * objective.unit[:, None, None]
-        each = partial(_step, _pinball(objective), memory.design, _shares(objective))
-        arguments = (ridges, objective.problem.y.T, point.phi.T, memory.slacks)
-        phi, slacks, step, gap, imbalance = jax.lax.map(lambda one: each(*one), arguments)
-        return phi.T, memory._replace(slacks=slacks, last_step=step.T, gap=gap, imbalance=imbalance)
+    def step(self, objective: Objective, point: Point, memory: Any, tuning: Tuning) -> tuple[Array, Any]:
+        (design, shares, y, ridge), iterate = memory
+
+        def of_target(y: Array, unit: Array, cost: Array, iterate: Iterate) -> Iterate:
+            # In units of y, the loss shrinks once and the ridge twice.
+            programme = Programme(design, shares, y, ridge * unit)
+            iterate = _step(_pinball(objective), programme, iterate, cost * unit + _LEAST_COST)
+            is_clear = iterate.gap < epsilon(y) ** _CLEAR
+            return jax.lax.cond(is_clear, partial(_with_its_ties, programme), lambda same: same, iterate)
+
+        iterate = jax.lax.map(lambda one: of_target(*one), (y, objective.unit, point.costs, iterate))
+        phi, slopes = iterate.phi.T, len(point.phi) - 1
+        if objective.given_kinks is not None:
+            phi = phi.at[1:].multiply(~iterate.is_pinned[:, -slopes:].T)
+        return phi, (memory[0], iterate)
 
     def evaluate(self, objective: Objective, phi: Array, memory: Any) -> Point:
-        return Point(phi, objective.costs(phi), gradient=jnp.zeros_like(phi))
+        return objective.at(phi)._replace(gradient=jnp.zeros_like(phi))
 
     def error(self, objective: Objective, point: Point, memory: Any, tuning: Tuning, exactly: bool) -> Array:
-        """The last Newton step, the gap as a share of the cost, and what keeps the gap from being a proof."""
-        gap = memory.gap / (point.costs * objective.unit + _LEAST_COST)
-        return jnp.maximum(objective.relative(memory.last_step, point.phi), jnp.maximum(gap, memory.imbalance).max())
+        """The last Newton step, the gap, and what keeps the gap from being a proof."""
+        iterate = memory[1]
+        distance = objective.relative(iterate.last_step.T + (iterate.phi.T - point.phi), point.phi)
+        return jnp.maximum(distance, jnp.maximum(iterate.gap, iterate.imbalance).max())
+
+    def findings(self, objective: Objective, point: Point, memory: Any) -> dict[str, Array]:
+        (programme, iterate), rows = memory, len(objective.problem.y)
+        duals = _pinball(objective).over - iterate.slacks.room_above[:, :rows]
+        return {
+            "ties": takes_part(_basis(objective, point.phi)[1:], iterate.flat.sum(axis=0)),
+            "dual_square": (duals**2 @ programme.shares[:rows]).max(),
+        }
 
 
-def _step(
-    loss: Pinball, design: Array, shares: Array, ridge: Array, y: Array, phi: Array, slacks: Slacks
-) -> tuple[Array, Slacks, Array, Array, Array]:
+def takes_part(basis: Array, flat: Array) -> Array:
+    """Which rows of the basis change along the directions that `flat` projects onto."""
+    return plain_norms((basis @ flat).T) > epsilon(flat) ** 0.25 * plain_norms(basis.T)
+
+
+def _with_its_ties(programme: Programme, iterate: Iterate) -> Iterate:
+    """As the gap closes, each row grows very stiff or very slack. θ is free where no stiff row or ridge holds it."""
+    (design, shares, _, ridge), (excess, above, shortfall, below) = programme, iterate.slacks
+    is_pinned = (excess / above + shortfall / below < 1) & (shares > 0)
+    held = (design * is_pinned) @ design.T + ridge * reciprocal(jnp.trace(ridge))
+    sizes, directions = jnp.linalg.eigh(held)
+    flat = (directions * (sizes <= len(held) * _DAMPING * epsilon(held) * sizes[-1])) @ directions.T
+    is_proved = iterate.gap < _DAMPING * epsilon(held)  # until then, a tie may be only a very gentle slope
+    last_step = iterate.last_step - is_proved * flat @ iterate.last_step
+    return iterate._replace(is_pinned=is_pinned, flat=flat, last_step=last_step)
+
+
+def _step(loss: Pinball, programme: Programme, iterate: Iterate, cost: Array) -> Iterate:
     """Newton's step to the optimum tells how far the products can fall. A second aims there, and is the one taken."""
+    (design, shares, y, ridge), (phi, slacks, *_) = programme, iterate
     excess, above, shortfall, below = slacks
-    stiffness = 1 / (excess / above + shortfall / below)
+    # Stiffer rows would drown the others, and any ridge. Giving a little is a proximal step on the dual values.
+    stiffness = 1 / (excess / above + shortfall / below + epsilon(phi) ** 0.5 * jnp.minimum(cost, 1))
     normal = (design * (shares * stiffness)) @ design.T + ridge
     scale = reciprocal(jnp.sqrt(normal.diagonal()))
     damping = jnp.where(scale > 0, _DAMPING * len(phi) * epsilon(phi), 1)
@@ -134,7 +188,9 @@ def _step(
     is_sound = jnp.isfinite(gap(new[1]) + new[0].sum())  # past the limit of rounding, stay
     phi, slacks, step = jax.tree.map(partial(jnp.where, is_sound), new, (phi, slacks, jnp.ones_like(phi)))
     imbalance = design @ (shares * (loss.over - slacks.room_above)) + ridge @ phi
-    return phi, slacks, step, gap(slacks), jnp.abs(imbalance).max()
+    return iterate._replace(
+        phi=phi, slacks=slacks, last_step=step, gap=gap(slacks) / cost, imbalance=jnp.abs(imbalance).max()
+    )
 
 
 def _centred(residual: Array, product: Array, span: Scalar) -> Slacks:
@@ -149,6 +205,6 @@ def _pinball(objective: Objective) -> Pinball:
     return objective.loss.of
 
 
-def _shares(objective: Objective) -> Array:
-    problem = objective.problem
-    return (jnp.ones_like(problem.y[:, 0]) if problem.weights is None else problem.weights[:, 0]) / problem.total_weight
+def _basis(objective: Objective, phi: Array) -> Array:
+    """θ for each entry of φ."""
+    return objective.coordinates.theta(jnp.eye(len(phi), dtype=phi.dtype))

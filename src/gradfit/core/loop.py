@@ -115,6 +115,7 @@ def result(recipe: Recipe, objective: Objective, state: State) -> Result:
         best_step=None if best is None else best.step,
         scale=objective.scale(point.phi),
         may_move=objective.may_move(point),
+        **recipe.method.findings(objective, point, state.memory),  # type: ignore[arg-type]
     )
 
 

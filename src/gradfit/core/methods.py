@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from gradfit.core.arrays import Array, Scalar, next_count, reciprocal
 from gradfit.core.curvature import Curvature, measure
 from gradfit.core.objective import Objective, Point
-from gradfit.core.optax_update import optax, updated
+from gradfit.core.optax_update import optax, schedule_free_part, updated
 from gradfit.core.start import Start, at_the_mean, at_zero
 from gradfit.protocols import Optimizer, Schedule
 
@@ -87,6 +87,10 @@ class Method:
     def error(self, objective: Objective, point: Point, memory: Any, tuning: Tuning, exactly: bool) -> Array:
         """The relative error in θ."""
         return objective.error(point.phi, point.gradient, exactly)
+
+    def findings(self, objective: Objective, point: Point, memory: Any) -> dict[str, Array]:
+        """Any fields of the `Result` that only this method can fill."""
+        return {}
 
     def stable_rate(self, objective: Objective, given: Tuning, noise: Scalar = 0.0) -> Array:
         """The rate above which plain descent diverges on a quadratic. `noise` is the curvature that batches add."""
@@ -223,14 +227,15 @@ class Adam(_Optax):
     """Kingma and Ba, 2015."""
 
     rate: ClassVar[float] = 0.1  # Adam steps about this far, and preconditioning puts the answer about 1 away
+    eps_root: ClassVar[float] = 1e-36  # too small to change a step, but the root of 0 has no derivative
 
     def transformation(self, tuning: Tuning) -> Optimizer:
         if not self.chooses_rate or tuning.curvature is None:
             rate: Any = self.schedule or tuning.learning_rate
-            return optax().adam(rate)
+            return optax().adam(rate, eps_root=self.eps_root)
         # As gradients vanish, Adam becomes momentum at the rate α / ε. That is stable at 10 / L, or 1 / L in batches.
         final_rate = (1 if self.in_batches else 10) / tuning.curvature.greatest
-        return optax().adam(self.rate, eps=self.rate / final_rate)
+        return optax().adam(self.rate, eps=self.rate / final_rate, eps_root=self.eps_root)
 
     def constants(self, given: Tuning) -> Tuning:
         return given._replace(learning_rate=jnp.array(self.rate)) if self.chooses_rate else given
@@ -267,6 +272,18 @@ class UsersOptax(_Optax):
 
     def transformation(self, tuning: Tuning) -> Optimizer:
         return self.given
+
+    def init(self, objective: Objective, phi: Array, tuning: Tuning) -> Any:
+        """A schedule-free optimizer is judged at one point and takes its gradients at another, kept here."""
+        state = self.given.init(phi)
+        return state, None if schedule_free_part(state) is None else phi
+
+    def step(self, objective: Objective, point: Point, memory: Any, tuning: Tuning) -> tuple[Array, Any]:
+        state, ahead = memory
+        phi, state = updated(self.given, objective, point if ahead is None else objective.at(ahead), state)
+        if ahead is None:
+            return phi, (state, None)
+        return optax().contrib.schedule_free_eval_params(schedule_free_part(state), phi), (state, phi)
 
     def tune(self, objective: Objective, given: Tuning) -> Tuning:
         return given

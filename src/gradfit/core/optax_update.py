@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from gradfit.core.arrays import Array
@@ -15,6 +16,15 @@ _KNOWN_NEEDS = (("value", "grad", "value_fn"), ("value", "obj_fn"), ("grad_fn",)
 def optax() -> Any:
     """Imported at its first use, since that takes a tenth of a short script's time."""
     return importlib.import_module("optax")
+
+
+def schedule_free_part(state: Any) -> Any:
+    """None if it has none."""
+
+    def is_one(part: Any) -> bool:
+        return isinstance(part, optax().contrib.ScheduleFreeState)
+
+    return next(filter(is_one, jax.tree.leaves(state, is_one)), None)
 
 
 def updated(transformation: Any, objective: Objective, point: Point, state: Any) -> tuple[Array, Any]:

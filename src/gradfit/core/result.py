@@ -69,6 +69,8 @@ class Result(NamedTuple):
     momentum: Array | None = None
     best_step: Array | None = None  # that of `theta`, with stop="validation"
     scale: Array | None = None  # of each target, if the loss estimates it
+    ties: Array | None = None  # (n,): the slopes that differ between the optima of a loss with corners
+    dual_square: Array | None = None  # the mean square of such a loss's slopes there, for the worst target
     may_move: Array | None = None  # (n, k): with kinks, the slopes that the kinks don't surely hold
     face: Face | None = None
 

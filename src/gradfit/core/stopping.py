@@ -31,7 +31,7 @@ class Verdict(NamedTuple):
     best_error: Array
     last_gain: Array  # the step at which the cost or the error last improved
     rises: Array  # of the cost, in a row
-    cost_change: Array  # in the last step
+    cost_change: Array  # in the last step that moved
     best: validation.Best | None  # with stop="validation"
 
 
@@ -50,7 +50,7 @@ def before_the_start(phi: Array, stop: StopName) -> Verdict:
         best_error=infinity,
         last_gain=zero,
         rises=zero,
-        cost_change=infinity,
+        cost_change=jnp.zeros_like(infinity),
         best=validation.none_yet(phi) if stop == "validation" else None,
     )
 
@@ -82,7 +82,11 @@ def judge(
 
     point, error = with_error(point, exactly=False)
     change = absolute(objective.cost(point.costs - previous.costs))
-    settled = recipe.stop == "cost_change" and (tol > 0) & _has_settled(method, tol, step, change, error, before)
+    # An optimizer may hold its updates back. A step that changed nothing is then no evidence.
+    is_idle: Array | bool = False
+    if method.may_warm_up:
+        is_idle = (change == 0) & (point.gradient == previous.gradient).all() & (error >= default_tol(tol.dtype))
+    settled = recipe.stop == "cost_change" and (tol > 0) & _has_settled(method, tol, change, error, before, is_idle)
     # A rate that the user chose gets all of its steps: a schedule may yet change its fortunes.
     patience = float(method.patience) * method.steps_per_epoch(objective) + before.last_gain // 2
     stalled = method.chooses_rate and recipe.stop != "validation" and (tol > 0) & (step - before.last_gain > patience)
@@ -93,7 +97,7 @@ def judge(
         point, error = jax.lax.cond(is_ending, lambda: with_error(objective.at(point.phi), True), lambda: estimate)
 
     least_fall = 0.0 if objective.loss.is_quadratic else jnp.where(jnp.isinf(error), CRAWL, 0)
-    verdict = _remembering(before, step, point, previous, error, change, least_fall)
+    verdict = _remembering(before, step, point, previous, error, change, least_fall, is_idle)
     if recipe.measures or recipe.on_rows:
         diverged = _has_diverged(method, objective, tuning, point, verdict, exhausted)
     else:  # the costs are worked out afterwards
@@ -105,7 +109,7 @@ def judge(
 
     has_peaked: Array | bool = False
     if before.best is not None and (held_out := objective.validation_cost(point.phi)) is not None:
-        best = validation.updated(before.best, point.phi, held_out, step, tol)
+        best = validation.updated(before.best, point.phi, held_out, step, tol, is_idle)
         verdict, has_peaked = verdict._replace(best=best), (tol > 0) & validation.has_stopped_falling(best, step)
 
     status = jnp.int32(RUNNING)
@@ -121,16 +125,25 @@ def judge(
     return point, verdict._replace(status=status, error=error)
 
 
-def _has_settled(method: Method, tol: Array, step: Array, change: Array, error: Array, before: Verdict) -> Array:
+def _has_settled(
+    method: Method, tol: Array, change: Array, error: Array, before: Verdict, is_idle: Array | bool
+) -> Array:
     """The textbook's rule. In a warm-up the cost also changes little, but more with each step."""
     if not method.may_warm_up:
         return change <= tol
-    is_slowing = (step > 1) & (change < before.cost_change)
+    is_slowing = (change < before.cost_change) & jnp.logical_not(is_idle)
     return (change <= tol) & (is_slowing | (error < default_tol(tol.dtype)))
 
 
 def _remembering(
-    before: Verdict, step: Array, point: Point, previous: Point, error: Array, change: Array, least_fall: Scalar
+    before: Verdict,
+    step: Array,
+    point: Point,
+    previous: Point,
+    error: Array,
+    change: Array,
+    least_fall: Scalar,
+    is_idle: Array | bool,
 ) -> Verdict:
     cost, has_gained = point.costs.sum(), error < GAIN * before.best_error
     return before._replace(
@@ -140,8 +153,8 @@ def _remembering(
         last_gain=jnp.where(
             has_gained | (cost + least_fall * absolute(cost) < before.best_cost), step, before.last_gain
         ),
-        rises=jnp.where(cost > previous.costs.sum(), before.rises + 1, 0),
-        cost_change=change,
+        rises=jnp.where(cost > previous.costs.sum(), before.rises + 1, before.rises * is_idle),
+        cost_change=jnp.where(is_idle | jnp.isinf(change), before.cost_change, change),
     )
 
 

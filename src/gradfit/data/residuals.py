@@ -36,6 +36,17 @@ def exact_mean_squares(theta: np.ndarray, rows: Rows) -> Doubled:
     return (residual * weighted).sum(axis=0) * np.array(1 / rows.weight)
 
 
+def exactly_transformed(rows: Rows, basis: np.ndarray, theta: np.ndarray) -> Rows:
+    """[1 X]·basis in place of X, and what θ leaves of y, each rounded only at the end."""
+    size, parts = max(CACHE_VALUES // rows.width, 16), []
+    for start in range(0, len(rows), size):
+        X, y, weights = rows.block(start, start + size)
+        design = sliced_design(X, weights)
+        parts.append((design.dot(Doubled.of(basis)).high, (design.dot(Doubled.of(-theta)) + _masked(y, weights)).high))
+    X, y = map(np.concatenate, zip(*parts, strict=True))
+    return Rows(X, y, rows.weights)
+
+
 def sliced_design(X: Array, weights: Array | None) -> Sliced:
     """[1 X], for products in doubled precision. With the ones inside, the intercept needs no sums of its own."""
     xp = namespace(X)

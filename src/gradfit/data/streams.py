@@ -70,7 +70,7 @@ class Stream:
         """The rows in dense parts of whole batches, whatever their chunks were. Only the last may be shorter."""
         waiting: list[Rows] = []
         size = filled = 0
-        for rows in _within_column_limit(self):
+        for rows in _within_column_limit(self, self._total):
             size, start = size or _window_rows(rows, int(batch_size or DEFAULT_BATCH)), 0
             while not start or start < len(rows):
                 waiting.append(rows.part(start, start + size - filled))
@@ -88,7 +88,7 @@ class Stream:
         """The groups, for compressing, with a progress bar."""
         with progress_bar(progress, "rows", self._total) as report:
             done = 0
-            for rows in _within_column_limit(self):
+            for rows in _within_column_limit(self, self._total):
                 yield rows
                 done += len(rows)
                 report(done, "")
@@ -150,13 +150,13 @@ def _window_rows(rows: Rows, batch_size: int) -> int:
     return max(size // batch_size, 1) * batch_size
 
 
-def _within_column_limit(groups: Iterable[Rows]) -> Iterator[Rows]:
+def _within_column_limit(groups: Iterable[Rows], total: int | None) -> Iterator[Rows]:
     """Past the limit only a few rows can be compressed, so those wait until it is known that no more come."""
     waiting, extent = [], _Extent()
     for rows in groups:
         waiting.append(rows)
         extent.add(rows)
-        check_factor_size(extent.rows, extent.features)
+        check_factor_size(total or extent.rows, extent.features)
         if extent.features <= MAX_COLUMNS:
             yield waiting.pop()
     yield from waiting

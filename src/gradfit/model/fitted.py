@@ -7,6 +7,7 @@ import numpy as np
 
 from gradfit.core.checkpoint import Checkpoint
 from gradfit.core.history import History
+from gradfit.core.preconditioner import Precondition
 from gradfit.core.result import StatusName
 from gradfit.data.schema import Omissions, Schema
 from gradfit.model.evidence import Evidence, Saved
@@ -21,6 +22,7 @@ class Fitted:
     steps: int
     status: StatusName
     method: str
+    precondition: Precondition | None = field(default=None, kw_only=True)  # None for a direct method
     error: float  # the estimated relative error in theta
     rows: int = field(repr=False)  # used in the fit
     has_intercept: bool = field(repr=False)

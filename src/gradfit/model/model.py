@@ -102,6 +102,10 @@ class Model(Fitted):
         """As `predict`, but a batch of rows at a time, for a file larger than memory."""
         check_names(options, PredictOptions.__annotations__)
         check_choice("unseen", unseen := options.get("unseen", "raise"), get_args(Unseen))
+        if isinstance(X, list | tuple) and X and all(hasattr(part, "columns") for part in X):  # data frames
+            for part in X:
+                yield from self.predict_in_batches(part, interval, **options)
+            return
         if self.schema is not None and is_series(X):
             X = for_prediction(X, self.schema)
         is_named = is_table(X) and (self.schema is not None or not hasattr(X, "columns"))

@@ -15,7 +15,7 @@ from gradfit.limits import MAX_SAVED_COLUMNS
 from gradfit.model.evidence import Quality, Saved, Uncertainty
 
 _FORMAT, _VERSION = "gradfit-model", 2
-_SINCE_VERSION_2 = ("learning_rate", "momentum", "is_compressed", "batch_size", "best_step", "scale")
+_OPTIONAL = ("precondition", "learning_rate", "momentum", "is_compressed", "batch_size", "best_step", "scale")
 
 
 def write(path: str | os.PathLike[str], state: dict[str, Any]) -> None:
@@ -73,7 +73,7 @@ def _fields(model: dict[str, Any]) -> dict[str, Any]:
         )
     return {
         **{name: model[name] for name in ("steps", "status", "method", "rows", "has_intercept")},
-        **{name: model.get(name) for name in _SINCE_VERSION_2},
+        **{name: model.get(name) for name in _OPTIONAL},
         "theta": array(model["theta"], dtype),
         "cost": float(model["cost"]),
         "error": float(model["error"]),

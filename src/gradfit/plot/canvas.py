@@ -121,9 +121,14 @@ def known_fall(measure: Measure, rate: float, steps: Array, start: float) -> np.
 
 
 def blew_up(model: Model) -> bool:
-    """Also true of a run that was on its way up when its steps ran out."""
-    rose = model.history is not None and model.cost > float(model.history.cost[0])
-    return model.status == "diverged" or (model.status == "max_steps" and rose)
+    return model.status == "diverged"
+
+
+def _label(name: Any, model: Model) -> str:
+    """With any preconditioning that the method's name doesn't tell, and the status unless it converged."""
+    way = {"scale": "scaled", "whiten": "whitened", "centre": "centred"}.get(model.precondition or "", "")
+    is_told = way in model.method or model.method.endswith(("newton", "interior point"))
+    return f"{name}{'' if is_told else f', {way}'}{'' if model.converged else f': {model.status}'}"
 
 
 class Runs:
@@ -149,7 +154,7 @@ class Runs:
         ]
 
     def explain(self, ax: Any, more: Sequence[tuple[str, dict[str, Any]]] = (), **place: Any) -> None:
-        """A legend for a few runs, and a colour bar for many. A run's status is named unless it converged."""
+        """A legend for a few runs, and a colour bar for many."""
         given, names = self.given, [f"{model.method} ({at + 1})" for at, model in enumerate(self.models)]
         if self.is_many and not isinstance(given, Mapping):
             bar = ax.figure.colorbar(self.shades, ax=ax, format="%g", pad=0.12 if ax.name == "3d" else 0.03)
@@ -157,5 +162,5 @@ class Runs:
         elif more or len(given) > 1 or not isinstance(given, list):
             names = [f"rate {model.learning_rate:.4g}" for model in given] if isinstance(given, Sweep) else names
             labels = zip(given if isinstance(given, Mapping) else names, self.models, self.styles, strict=True)
-            entries = [(name if run.converged else f"{name}: {run.status}", style) for name, run, style in labels]
+            entries = [(_label(name, run), style) for name, run, style in labels]
             legend(ax, [*(dict(entries).items() if isinstance(given, Sweep) else entries), *more], **place)

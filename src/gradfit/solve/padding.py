@@ -102,8 +102,9 @@ def with_more_columns(recipe: Recipe, task: Task, is_brief: bool) -> Task:
 def trimmed(result: Result, features: int) -> Result:
     """Without the slopes of the padding."""
     history = result.history and result.history._replace(theta=result.history.theta[..., : features + 1, :])
+    ties = None if result.ties is None else result.ties[..., :features]
     may_move = None if result.may_move is None else result.may_move[..., :features, :]
-    return result._replace(theta=result.theta[..., : features + 1, :], history=history, may_move=may_move)
+    return result._replace(theta=result.theta[..., : features + 1, :], history=history, ties=ties, may_move=may_move)
 
 
 def _padded_size(size: int, least: int) -> int:

@@ -77,7 +77,7 @@ def suits_the_rows_alone(features: int, options: Options, is_stream: bool = Fals
 def suits_a_working_set(shape: Shape, options: Options) -> bool:
     """Whether a fit with kinks should take only some of the columns at a time."""
     m, n = shape.rows, shape.features
-    is_plain = options.is_automatic and options.compress and not options.keeps_history
+    is_plain = options.is_automatic and options.compress and not (options.keeps_history or options.is_pinball)
     if not (options.has_kinks and is_plain and n > WORKING_SET_COLUMNS and shape.kind != "compressed"):
         return False
     if not is_given(options.l1):  # bounds alone leave most slopes free
@@ -93,6 +93,14 @@ def suits_passes(shape: Shape, options: Options) -> bool:
         return True
     is_narrow = shape.features <= NEWTON_COLUMNS and plans(shape, options)[0].route != "matrix-free"
     return is_narrow and as_loss(options.loss).is_convex
+
+
+def may_have_no_scale(shape: Shape, options: Options) -> bool:
+    """Whether the median's fit is worth trying, after a Huber fit that fell short."""
+    is_unsteered = options.is_automatic and options.max_steps is None and options.stop == "error" and options.tol != 0
+    return bool(
+        is_unsteered and options.loss == "huber" and options.bounds is None and shape.features <= NEWTON_COLUMNS
+    )
 
 
 def suits_a_factor(shape: Shape, options: Options) -> bool:

@@ -12,7 +12,7 @@ from gradfit.core.losses import as_loss
 from gradfit.core.matrices import Sparse
 from gradfit.core.objective import Place, Pool
 from gradfit.core.penalty import Penalty
-from gradfit.core.preconditioner import Preconditioner, face_of, precondition
+from gradfit.core.preconditioner import Precondition, Preconditioner, face_of, precondition
 from gradfit.core.rank import curved_subspace, unexamined_space
 from gradfit.core.result import Face
 from gradfit.core.seeds import Seed, key_words
@@ -149,11 +149,9 @@ def as_task(
         recipe = recipe._replace(
             centres=bool(_is_offset(preconditioner) and has_factor and not isinstance(problem.X, HostMatrix | Sparse))
         )
-    if not has_factor and is_singular(preconditioner):
-        if options.precondition is None and recipe.precondition == "scale":
-            recipe = recipe._replace(precondition="centre")  # scaling would change which slopes have least norm
-        if options.is_automatic and not options.resume:
-            settings = settings._replace(theta0=None)  # a start's flat part would stay for good
+    recipe = recipe._replace(precondition=precondition_used(prepared, options))
+    if recipe.precondition == "centre" and options.is_automatic and not options.resume:
+        settings = settings._replace(theta0=None)  # a start's flat part would stay for good
     place = Place() if is_arriving else place_in_rows(prepared, recipe, options)
     return recipe, Task(
         problem=problem,
@@ -162,6 +160,13 @@ def as_task(
         pool=prepared.pool and Pool(prepared.pool, place),
         validation=prepared.validation,
     )
+
+
+def precondition_used(prepared: Prepared, options: Options) -> Precondition:
+    chosen = options.chosen_precondition(has_factor=prepared.compressed is not None)
+    if chosen == "scale" and options.precondition is None and not prepared.compressed:
+        return "centre" if is_singular(prepared.preconditioner) else chosen  # scaling would change the least norm
+    return chosen
 
 
 def loop_preconditioner(prepared: Prepared, options: Options) -> Preconditioner:

@@ -63,7 +63,8 @@ def each_of(together: Run, grid: Grid) -> Iterator[Run]:
 def finalised(ended: Run, prepared: Prepared, options: Options) -> Run:
     result = ended.result
     if result.may_move is not None:
-        result = result._replace(face=prepared.face(options.intercept, result.theta, result.may_move))
+        face = prepared.face(options.intercept, result.theta, result.may_move)
+        result = result._replace(face=face._replace(rounding=0 * face.rounding) if options.is_pinball else face)
     preconditioner = loop_preconditioner(prepared, options).on(result.face)
     if result.history is not None:
         result = result._replace(history=jax.tree.map(itemgetter(result.history.step >= 0), result.history))

@@ -108,6 +108,8 @@ def sweep(
     ['converged', 'diverged']
     """
     check_names(options, ["seeds", "batch_sizes", *DEFAULTS])
+    if any(map(callable, np.array(learning_rates, object).flat)):
+        raise ValueError("a sweep takes constant rates; to try schedules, call fit with each, or compare them")
     rates = np.asarray(learning_rates, np.float64)
     if rates.ndim != 1 or not len(rates) or not (np.isfinite(rates) & (rates > 0)).all():
         raise ValueError("learning_rates must be a sequence of one or more positive numbers")
@@ -168,7 +170,8 @@ def _sweep(sources: list[Any], y: Any, arguments: dict[str, Any], grid: Grid, si
                 product(*grid), each_of(together, grid), cycle(zip(jobs, prepared, strict=True)), strict=False
             ):
                 own = {**job.arguments, "learning_rate": rate, "seed": seed, "batch_size": size}
-                models.append(replace(job, options=options, arguments=own).model(finalised(run, data, options), data))
+                ended = finalised(run, data, options)
+                models.append(replace(job, options=options, arguments=own).model(ended, data))
             used.append((prepared, options))
 
         @cache
@@ -179,8 +182,7 @@ def _sweep(sources: list[Any], y: Any, arguments: dict[str, Any], grid: Grid, si
 
         if not prepared[0].unmeasured:  # it is cheap, and the rows may change later
             stable_rates()
-    undetermined = np.flatnonzero(data.preconditioner.on(run.result.face).undetermined[1:])
-    warning = messages.undetermined_columns(models[0], undetermined, first.options)
+    warning = messages.undetermined_columns(models[0], ended.result, data, first.options)
     return _Part(np.reshape(np.array(models), (len(sizes), len(grid.rates), -1)), stable_rates, warning)
 
 

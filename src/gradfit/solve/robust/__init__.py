@@ -5,18 +5,23 @@ from dataclasses import replace
 import numpy as np
 
 from gradfit.core.arrays import EPS
-from gradfit.core.error import finalise, rounding_error
-from gradfit.core.history import History
+from gradfit.core.error import finalise, rounding_error, slope_size
+from gradfit.core.history import History, joined
 from gradfit.core.losses import HUBER_THRESHOLD, Pinball, as_loss
-from gradfit.core.result import CONVERGED, Result
+from gradfit.core.result import CONVERGED, Result, Status
+from gradfit.core.typical import typical_deviation
+from gradfit.data.compression import compress_chunk
 from gradfit.data.passes import Passes
+from gradfit.data.residuals import exactly_transformed
+from gradfit.data.rows import Rows
 from gradfit.options import Options
-from gradfit.solve.prepare import Prepared
+from gradfit.solve.prepare import Prepared, factored
 from gradfit.solve.robust.band import by_bands, sample_size
 from gradfit.solve.robust.frame import Frame
 from gradfit.solve.robust.newton import by_newton
 
 _START_ROWS = (2_048, 20)  # of the sample that gives a smooth loss its start: in all, or for each parameter
+_SETTLED = 1e-6  # an error above this is more than rounding
 _PERFECT = 16 * EPS  # of y's size, for the residuals of least squares
 
 
@@ -24,12 +29,11 @@ def fit_in_passes(passes: Passes, prepared: Prepared, options: Options) -> Resul
     """One target after another."""
     shape = (passes.whole.features + 1, passes.whole.width - passes.whole.features)
     start = options.start(shape, np.float64)
-    results = [
-        _of_target(
-            replace(passes, target=target), prepared, None if start is None else np.asarray(start)[:, target], options
-        )
-        for target in range(shape[1])
-    ]
+    results = []
+    for target in range(shape[1]):
+        own = replace(passes, target=target)
+        result = _of_target(own, prepared, None if start is None else np.asarray(start)[:, target], options)
+        results.append(_refined(result, own, prepared, options) if result.status.name == "stalled" else result)
     worst = max(results, key=lambda result: (result.status.name == "diverged", result.status.name != "converged"))
     return Result(
         theta=np.hstack([result.theta for result in results]).astype(options.float_type),
@@ -43,7 +47,49 @@ def fit_in_passes(passes: Passes, prepared: Prepared, options: Options) -> Resul
         scale=np.concatenate([result.scale for result in results if result.scale is not None])
         if worst.scale is not None
         else None,
+        ties=np.any([np.zeros(shape[0] - 1) if result.ties is None else result.ties for result in results], axis=0),
+        dual_square=np.max([result.dual_square or 0.0 for result in results]),
     )
+
+
+def _refined(first: Result, passes: Passes, prepared: Prepared, options: Options) -> Result:
+    """Fit what is left, on whitened columns. Both are worked out in doubled precision, and then need no more."""
+    rows, found, theta = passes.data, prepared.preconditioner, np.asarray(first.theta)
+    steps_left = int(options.step_limit()) - int(first.steps)
+    is_at_hand = isinstance(rows, Rows) and rows.on_host and not passes.is_distributed
+    if (
+        not (is_at_hand and as_loss(options.loss).is_convex and steps_left and found.whitener.any())
+        or options.has_ridge
+    ):
+        return first
+    assert isinstance(rows, Rows)
+    whitener = np.asarray(found.whitener[:, found.whitener.any(axis=0)])
+    basis = np.vstack([-found.mean @ whitener, whitener])
+    rest = exactly_transformed(replace(rows, y=rows.y[:, passes.target, None]), basis, theta)
+    whole, options = compress_chunk(rest), replace(options, max_steps=steps_left, resume=None, l2=0.0)
+    second = _of_target(Passes(rest, whole, False, False), factored(whole, options), None, options)
+    change = basis @ second.theta[1:] + np.eye(len(theta), 1) * second.theta[0]
+    theta = theta + change
+    # The second fit's error is relative to its own small θ, and the whitener magnifies it.
+    frame = Frame.of(prepared, passes.target, passes.sample(_START_ROWS[0]), bool(options.intercept))
+    size = np.maximum(
+        np.linalg.norm(second.theta), EPS**0.25 * np.nan_to_num(typical_deviation(rest.y, rest.weights), posinf=0)
+    )
+    error = second.error * size * found.amplification**0.5 / frame.y_scale / slope_size(theta, frame.preconditioner)
+    error = np.maximum(error[0], EPS) if second.error < _SETTLED else np.inf
+    if not (error < first.error or second.converged):
+        return first
+    steps = first.steps + second.steps
+    result = second._replace(
+        theta=theta,
+        steps=steps,
+        status=Status(np.array(CONVERGED)),
+        error=np.array(error),
+        history=first.history
+        and joined(first.history, History(np.array([steps]), theta[None], np.array([second.cost]))),
+        ties=None if second.ties is None else (whitener != 0) @ second.ties,
+    )
+    return finalise(result, float(np.finfo(options.float_type).eps), options.tolerance())
 
 
 def _of_target(passes: Passes, prepared: Prepared, theta0: np.ndarray | None, options: Options) -> Result:

@@ -53,9 +53,13 @@ def by_bands(passes: Passes, frame: Frame, sample: Subset, options: Options) -> 
         steps += int(result.steps)
         return np.asarray(result.theta)[:, 0], result
 
+    def ended(path: list[tuple[int, np.ndarray, float]], last: Result) -> Result:
+        found = frame.result(path, int(last.status.code), float(last.error))
+        return found._replace(ties=last.ties, dual_square=last.dual_square)
+
     point, result = fitted(sample, None)
     if sample.is_whole:
-        return frame.result([(steps, point, float(result.cost))], int(result.status.code), float(result.error))
+        return ended([(steps, point, float(result.cost))], result)
 
     parameters, total = len(point), passes.whole.rows
     variance = loss.over * loss.under / (loss.over + loss.under) ** 2 * parameters
@@ -77,7 +81,7 @@ def by_bands(passes: Passes, frame: Frame, sample: Subset, options: Options) -> 
         if band.rows.is_whole:
             cost, crossed = _check(passes, frame, loss, band, point)
             if not crossed:
-                return frame.result([*path, (steps, point, cost)], int(result.status.code), float(result.error))
+                return ended([*path, (steps, point, cost)], result)
             share *= 1 if len(path) < _USUAL_ROUNDS else 2
         else:
             narrower = 2 * _STANDARD_ERRORS * math.sqrt(variance * share / most)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradfit.core.arrays import EPS, Array, namespace
+from gradfit.core.interior import takes_part
 from gradfit.core.jax_settings import own_settings
 from gradfit.core.losses import Loss, as_loss
 from gradfit.core.result import CONVERGED, DIVERGED, MAX_STEPS, STALLED, Result
@@ -74,7 +75,12 @@ def by_newton(
             if status == CONVERGED:  # the last step is too short to need a check
                 point = point + newton
                 path[-1] = (steps, point[:-1], here.cost)
-            return frame.result(path, status, error)._replace(scale=point[-1:] if loss.estimates_scale else None)
+            _, curvatures, directions = _principal(here, frame, basis)
+            flat = directions[:, curvatures < _FLAT]
+            ties = np.asarray(takes_part(basis[1:-1], flat @ flat.T)) & (status == CONVERGED and here.usual_slope > 0)
+            return frame.result(path, status, error)._replace(
+                ties=ties, scale=point[-1:] if loss.estimates_scale else None
+            )
 
         direction = _guarded_step(here, frame, basis, damping, loss, scale=point[-1])
         if not np.isfinite(direction).all():
@@ -115,9 +121,7 @@ def _step(here: Local, frame: Frame, basis: np.ndarray, damping: float, loss: Lo
     """Infinite if there is no minimum to step to."""
     if not here.usual_curvature > 0:  # no row has a slope
         return np.full(len(here.gradient), 0.0 if loss.is_convex and not here.gradient.any() else np.inf)
-    ridge = np.append(frame.l2, 0) @ basis**2
-    unit = (here.usual_curvature * np.maximum(1 - ridge, EPS) + ridge) ** -0.5
-    curvatures, directions = np.linalg.eigh(here.hessian * unit * unit[:, None])
+    unit, curvatures, directions = _principal(here, frame, basis)
     slopes, curvatures = directions.T @ (unit * here.gradient), curvatures + damping
     is_flat = curvatures < _FLAT
     if is_flat.any() and (
@@ -125,6 +129,13 @@ def _step(here: Local, frame: Frame, basis: np.ndarray, damping: float, loss: Lo
     ):
         return np.full(len(slopes), np.inf)
     return -unit * (directions @ np.where(is_flat, 0, slopes / np.where(is_flat, 1, curvatures)))
+
+
+def _principal(here: Local, frame: Frame, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A unit for each coordinate in which the usual curvature is 1, and in those the Hessian's eigenpairs."""
+    ridge = np.append(frame.l2, 0) @ basis**2
+    unit = ((here.usual_curvature or 1) * np.maximum(1 - ridge, EPS) + ridge) ** -0.5
+    return unit, *np.linalg.eigh(here.hessian * unit * unit[:, None])
 
 
 def _local(passes: Passes, frame: Frame, loss: Loss, basis: np.ndarray, point: np.ndarray) -> Local:

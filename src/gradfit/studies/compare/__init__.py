@@ -15,7 +15,6 @@ from gradfit.data.tables.reading import READING_OPTIONS
 from gradfit.fitting import fit
 from gradfit.option_checks import DIRECT
 from gradfit.options import DEFAULTS, MethodName, Options
-from gradfit.penalties import has_kinks
 from gradfit.protocols import Optimizer
 from gradfit.studies.compare.contestant import Contestant
 from gradfit.studies.compare.machine import describe_machine
@@ -63,7 +62,8 @@ def compare(
         seeds: a count or the seeds themselves. Each is `fit`'s seed, and draws new rows if X is synthetic.
         both_forms: whether to time each method that runs on compressed rows again, with `compress=False`.
         time_limit: the seconds after which a call takes no more steps, or None.
-        options: those of `fit`, for every method. Here `tol` is 1e-8 by default.
+        options: those of `fit`, for every method. Here `tol` is 1e-8 by default, and `precondition` is "none" for
+            every method but "auto".
 
     >>> [(timing.label, timing.status) for timing in compare([1, 2, 4], [3, 5, 8], ["gd", "qr"], repeats=1)]
     [('gd (compressed)', 'converged'), ('qr', 'converged')]
@@ -72,11 +72,10 @@ def compare(
     check_count("repeats", repeats, 1)
     check_choice("both_forms", both_forms, (True, False))
     check_number("time_limit", time_limit, lambda seconds: seconds > 0, "a positive number of seconds")
-    if methods is _DEFAULT_METHODS and has_kinks(options.get("l1", 0), options.get("bounds")):
-        methods = ("auto", "gd", "nesterov")
     shared: dict[str, Any] = {"tol": _DEFAULT_TOL, "progress": False, **options}
     weights, device = shared.pop("weights", None), find_device(shared.get("device"))
     problem = {name: value for name, value in shared.items() if name in _DESCRIBE_THE_PROBLEM}
+    methods = _suitable(Options.of(problem)) if methods is _DEFAULT_METHODS else methods
     repeats, time_limit = int(repeats), None if time_limit is None else float(time_limit)
     contestants = [
         Contestant(name, _options_of(method, shared), repeats, time_limit) for name, method in _named(methods).items()
@@ -108,6 +107,14 @@ def compare(
     )
     timings = [contestant.timing() for contestant in contestants]
     return Comparison(*shape, timings, device_name, statistics.median(conditions), setup, describe_machine())
+
+
+def _suitable(problem: Options) -> tuple[MethodName, ...]:
+    if problem.is_pinball:
+        return ("auto",)
+    if problem.has_kinks:
+        return ("auto", "gd", "nesterov")
+    return _DEFAULT_METHODS if problem.is_squared else ("auto", "gd", "momentum", "lbfgs")
 
 
 def _time_each(
@@ -148,8 +155,11 @@ def _options_of(method: Candidate, shared: dict[str, Any]) -> dict[str, Any]:
     check_names(own, DEFAULTS)
     if own.get("method") in DIRECT:  # it takes no steps, in either form
         shared = {name: value for name, value in shared.items() if name != "compress"}
-    Options.of(shared | own)
-    return shared | own
+    options = shared | own
+    if options.get("precondition") is None and options.get("method") not in (None, "auto", *DIRECT):
+        options["precondition"] = "none"  # which is all that an optax transformation would get
+    Options.of(options)
+    return options
 
 
 def _listed(seeds: Any, contestants: list[Contestant]) -> Sequence[int | None]:

@@ -23,6 +23,7 @@ class Contestant:
     time_limit: float | None
     compile_seconds: float = math.nan
     memory: int = 0
+    precondition: str | None = None
     trials: list[Trial] = field(default_factory=list)
 
     def time(self, data: Placed, seed: int | None) -> list[Run]:
@@ -54,6 +55,7 @@ class Contestant:
             typical = last if last.is_cut_off else sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
             path = trace(data, self._seeded(seed), typical, reference)
         model = self._model(data, last)
+        self.precondition = model.precondition if model else self.options.get("precondition")
         trial = Trial(
             seed=seed,
             form=self.form(data, last._replace(model=model)),
@@ -68,7 +70,7 @@ class Contestant:
         self.trials.append(trial)
 
     def timing(self) -> Timing:
-        return Timing(self.name, self.compile_seconds, self.memory, self.trials)
+        return Timing(self.name, self.compile_seconds, self.memory, self.trials, self.precondition)
 
     def _seeded(self, seed: int | None) -> dict[str, Any]:
         return self.options if seed is None else {**self.options, "seed": seed}

@@ -47,6 +47,7 @@ class Timing:
     compile_seconds: float  # what the first call took beyond a warm one
     memory: int  # peak bytes beyond the data
     trials: list[Trial] = field(repr=False)
+    precondition: str | None = None  # as in the model; None for a direct method, or where it wasn't recorded
 
     @property
     def form(self) -> Form:
@@ -139,16 +140,36 @@ class Comparison(Sequence[Timing]):
             f"{self.rows:,} × {self.features:,}",
             *data.split("; "),
             f"tol {tol:g}",
+            self._preconditioning,
             f"{counted(seeds, 'seed')} × {counted(repeats, 'repeat')}",
             processor if self.device == "cpu" else self.device,
             f"JAX {self.machine['versions']['jax']}",
         ]
         return [phrase for phrase in phrases if phrase]
 
+    @property
+    def _preconditioning(self) -> str:
+        ways = {timing.method: timing.precondition for timing in self if timing.precondition}
+        others = [f"{method}: {way}" for method, way in ways.items() if way != "none"]
+        if not others:
+            return "no preconditioning" if ways else ""
+        return f"preconditioning ({', '.join(others + ['others: none'] * (len(others) < len(ways)))})"
+
     def __repr__(self) -> str:
         size = f"{self.rows:,} × {self.features:,} on {self.device}"
-        header = [size, "form", "median (s)", "quartiles", "compile", "steps", "error", "memory (MB)", "status"]
-        notes = self.conditions[1:]
+        header = [
+            size,
+            "form",
+            "precondition",
+            "median (s)",
+            "quartiles",
+            "compile",
+            "steps",
+            "error",
+            "memory (MB)",
+            "status",
+        ]
+        notes = [phrase for phrase in self.conditions[1:] if phrase != self._preconditioning]
         if any(trial.status == "time_limit" for timing in self for trial in timing.trials):
             notes.append(f"cut off at {self.setup.time_limit:g} s")
         return aligned([header, *map(_table_row, self)]) + "\n" + printable("; ".join(notes))
@@ -179,7 +200,7 @@ class Comparison(Sequence[Timing]):
 
 
 _TIMING_KEYS = (
-    *("method", "form", "seconds", "median", "quartiles", "compile_seconds"),
+    *("method", "form", "precondition", "seconds", "median", "quartiles", "compile_seconds"),
     *("steps", "error", "memory", "status", "trials"),
 )
 
@@ -190,6 +211,7 @@ def _table_row(timing: Timing) -> list[str]:
     return [
         timing.method,
         timing.form,
+        timing.precondition or "-",
         at_least + number(timing.median, 3),
         " to ".join(number(seconds, 3) for seconds in timing.quartiles) if len(timing.times) > 1 else "-",
         number(timing.compile_seconds, 2),
@@ -218,7 +240,9 @@ def _read_number(value: float | None) -> float:
 
 def _read_timing(values: Mapping[str, Any]) -> Timing:
     trials = [_read_trial(trial) for trial in values["trials"]]
-    return Timing(values["method"], _read_number(values["compile_seconds"]), values["memory"], trials)
+    return Timing(
+        values["method"], _read_number(values["compile_seconds"]), values["memory"], trials, values.get("precondition")
+    )
 
 
 def _read_trial(values: Mapping[str, Any]) -> Trial:

@@ -27,7 +27,7 @@ from gradfit.studies.verify.examination import Examination, broadcast_diagnosis
 from gradfit.studies.verify.functions import ByHand, UsersFunction, failure
 from gradfit.studies.verify.layout import Layout
 from gradfit.studies.verify.points import ColumnSizes, default_points, in_range, scales
-from gradfit.studies.verify.reference import Reference
+from gradfit.studies.verify.reference import NotOneNumberError, Reference
 from gradfit.studies.verify.report import Report
 
 
@@ -162,6 +162,8 @@ def _users_reference(cost: Callable[..., Any], X: Any, y: np.ndarray, layout: La
         return Reference.of_users(cost, X, y, layout)
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError):
         raise ValueError("cost must be a JAX function that can be traced: use jax.numpy in place of numpy") from None
+    except NotOneNumberError:
+        raise
     except Exception as error:
         raise failure("cost", error, layout, X, y) from error
 

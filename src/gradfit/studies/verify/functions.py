@@ -36,10 +36,9 @@ class UsersFunction:
     in_64_bits: bool = False
 
     def gradients(self, points: np.ndarray) -> tuple[np.ndarray, np.dtype]:
-        results = [self._call(point) for point in points]
-        values = np.stack([self._flat(result) for result in results])
-        self._require_size(results[0], values, len(self.layout.names))
-        return values, _dtype(results[0])
+        values = np.stack([self._flat(result := self._call(point)) for point in points])  # it may reuse its array
+        self._require_size(result, values, len(self.layout.names))
+        return values, _dtype(result)
 
     def hessian(self, point: np.ndarray) -> tuple[np.ndarray, np.dtype]:
         """From a matrix, or from blocks nested as `jax.hessian` nests them."""
@@ -67,9 +66,8 @@ class UsersFunction:
     def _require_size(self, result: Any, values: np.ndarray, size: int) -> None:
         if values.shape[-1] != size:
             shapes = " and ".join(str(leaf.shape) for leaf in leaves(result)[:3])
-            raise WrongShapeError(
-                f"Your {self.name} returned the shape {shapes}, but must hold {size:,} values.", values
-            )
+            found = f"the shape {shapes}" if shapes else repr(result)
+            raise WrongShapeError(f"Your {self.name} returned {found}, but must hold {size:,} values.", values)
 
     def _call(self, point: np.ndarray) -> Any:
         """The user's arrays are safe: the function gets copies, or first read-only views where those are large."""

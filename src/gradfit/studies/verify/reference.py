@@ -24,6 +24,10 @@ LARGE_VALUES = 2**20  # past this many, copying X or evaluating spare points tak
 _BATCH, _LARGE_BATCH = 32, 5  # points in each call; one size for all calls, so that it compiles once
 
 
+class NotOneNumberError(ValueError):
+    """A user's cost returned something else."""
+
+
 @dataclass(frozen=True)
 class _OurCost:
     """The points go through `costs` side by side, as targets do, so they share one read of X."""
@@ -43,7 +47,16 @@ class _UsersCost:
     structure: Structure
 
     def __call__(self, points: jax.Array, data: tuple[Any, Any]) -> jax.Array:
-        return jax.vmap(lambda point: jnp.reshape(self.cost(self.structure.unflatten(point), *data), ()))(points)
+        def at(point: jax.Array) -> jax.Array:
+            value = self.cost(self.structure.unflatten(point), *data)
+            if not isinstance(value, jax.Array | np.ndarray | np.number | float | int) or np.size(value) != 1:
+                found = f"the shape {value.shape}" if hasattr(value, "shape") else f"a {type(value).__name__}"
+                raise NotOneNumberError(
+                    f"cost must return one number, such as a sum or a mean, but it returned {found}"
+                )
+            return jnp.reshape(value, ())
+
+        return jax.vmap(at)(points)
 
 
 @dataclass(frozen=True)
