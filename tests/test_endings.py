@@ -87,7 +87,7 @@ def test_mini_batches_that_blow_up_raise_with_a_rate_that_holds_for_them(options
 
 
 def test_a_short_run_of_an_optax_optimizer_that_blows_up_is_not_out_of_steps():
-    with pytest.raises(gradfit.DivergenceError, match=r"lower the optimizer's rate$"):
+    with pytest.raises(gradfit.DivergenceError, match=r"if it has a rate, lower that$"):
         gradfit.fit(X, y, method=optax.sgd(50.0), max_steps=5)
 
 

@@ -51,7 +51,7 @@ def fit(
     l1: PerSlope = 0.0,
     l2: PerSlope = 0.0,
     bounds: Bounds | None = None,
-    standardize: bool = False,
+    standardize: bool | None = False,
     loss: LossName | LossFunction = "squared",
     method: MethodName | Optimizer = "auto",
     learning_rate: float | Schedule | None = None,

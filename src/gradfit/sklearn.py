@@ -43,7 +43,7 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         l1: PerSlope = 0.0,
         l2: PerSlope = 0.0,
         bounds: Bounds | None = None,
-        standardize: bool = False,
+        standardize: bool | None = False,
         intercept: bool = True,
         loss: LossName | LossFunction = "squared",
         method: MethodName | Optimizer = "auto",

@@ -149,6 +149,7 @@ def awkward(kind, rows):
 
 @pytest.mark.parametrize("rows", [60, 12_000])
 @pytest.mark.parametrize("kind", ["counts", "mostly zeros", "uneven noise"])
+@pytest.mark.filterwarnings("ignore:a whole set of slopes")
 def test_ties_and_rare_levels_reach_the_least_cost(kind, rows):
     A, target = awkward(kind, rows)
     for q in (0.5, 0.75):
@@ -158,6 +159,7 @@ def test_ties_and_rare_levels_reach_the_least_cost(kind, rows):
 
 @pytest.mark.usefixtures("streamed")
 @pytest.mark.parametrize("kind", ["counts", "mostly zeros", "uneven noise"])
+@pytest.mark.filterwarnings("ignore:a whole set of slopes")
 def test_a_band_too_large_for_memory_is_thinned_on_the_way(kind, monkeypatch):
     A, target = awkward(kind, 40_000)
     expected = gradfit.fit(A, target, loss="absolute")
@@ -232,7 +234,8 @@ def test_the_command_takes_each_loss(tmp_path):
     [
         (lambda: gradfit.quantile(1), "between 0 and 1"),
         (lambda: gradfit.huber(0), "a positive number"),
-        (lambda: gradfit.fit(X, y, loss="absolute", l1=0.1), "need a smooth loss"),
+        (lambda: gradfit.fit(X, y, loss="absolute", bounds=(0, 1)), "need a smooth loss"),
+        (lambda: gradfit.fit(X, y, loss="absolute", l1=0.1, method="gd"), "need a smooth loss"),
     ],
 )
 def test_a_bad_loss_is_refused(make, message):

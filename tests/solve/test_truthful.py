@@ -1,7 +1,7 @@
 """On hard columns, `model.error` is never far too low, and a right answer is never "stalled".
 
-The true optimum comes from arithmetic of 150 digits. Its search may start at the fit, but ends only where the conditions
-for an optimum hold. `GRADFIT_CASES` sets the number of cases of each kind.
+The true optimum comes from arithmetic of 150 digits. Its search may start at the fit, but ends only where the
+conditions for an optimum hold. `GRADFIT_CASES` sets the number of cases of each kind.
 """
 
 import os
@@ -15,6 +15,7 @@ import pytest
 import gradfit
 
 CASES = int(os.environ.get("GRADFIT_CASES", "8"))
+ONCE_WRONG = (9, 46, 140, 257, 269, 273)
 TINY = Decimal("1e-70")
 precise = np.vectorize(lambda value: Decimal(float(value)), otypes=[object])
 
@@ -44,13 +45,14 @@ def solved(matrix, vector):
     return system[:, -1]
 
 
-def least_squares_optimum(A, y, l1, l2, lower, tie_break):
+def least_squares_optimum(A, y, l1, l2, lower, tilt):
     """Each parameter is a positive part less a negative one, and Lawson and Hanson's method finds those."""
     gram, moment, p = A.T @ A / len(y), y @ A / len(y), A.shape[1]
-    gram += np.diag(l2 + TINY * tie_break * gram.diagonal())
+    gram, moment = gram + np.diag(l2), moment + Decimal("1e-55") * tilt * np.sqrt(gram.diagonal())
     index = np.append(np.arange(p), np.flatnonzero(lower < 0))
     sign = np.where(np.arange(len(index)) < p, 1, -1)
     gram, moment = gram[np.ix_(index, index)] * np.outer(sign, sign), moment[index] * sign - l1[index]
+    gram += np.diag(TINY * gram.diagonal())
     parts, is_free = precise(np.zeros(len(index))), np.zeros(len(index), bool)
     while (pull := np.where(is_free, 0, (moment - gram @ parts) / np.sqrt(gram.diagonal()))).max() > TINY**2 * 10**35:
         is_free[pull.argmax()] = True
@@ -137,14 +139,14 @@ def squared_cases(kind, X, y, rng):
         found, warned = with_warnings(gradfit.path, X, y, "l2", [value, 1.0], standardize=standardize)
         model, l2 = with_warnings(found.__getitem__, 0)[0], Decimal(value) * spread**2
     else:
-        options = {"bounds": (0, None)} if kind == "bounds" else {"l1": value, "standardize": standardize}
+        options = {"bounds": {"bounds": (0, None)}, "lasso": {"l1": value, "standardize": standardize}}.get(kind, {})
         model, warned = with_warnings(gradfit.fit, X, y, **options)
         l1 = Decimal(value) * spread * (kind == "lasso")
-    weights = np.arange(1, n + 2) ** 3
-    best, other = (least_squares_optimum(A, precise(y), l1, l2, lower, each) for each in (weights, weights[::-1]))
+    tilt = precise(rng.normal(size=n + 1))  # far too slight to move an optimum, unless it is one of many
+    best, *tilted = (least_squares_optimum(A, precise(y), l1, l2, lower, sign * tilt) for sign in (0, 1, -1))
     if kind == "ridge path":
         assert true_error(found.theta[0], best, X, y.std(), l2[1:].astype(float)) < max(1e-10, 100 * model.error)
-    if true_error(other, best, X, y.std()) < 1e-14:
+    if max(true_error(other, best, X, y.std()) for other in tilted) < 1e-14:
         return model, warned, true_error(model.theta, best, X, y.std(), l2[1:].astype(float)), True
 
     def cost(theta):
@@ -177,10 +179,10 @@ def robust_cases(kind, X, y, rng):
     return model, warned, float((ours - least) / (abs(A) @ abs(precise(model.theta))).max()), False
 
 
-@pytest.mark.parametrize("kind", ["lasso", "bounds", "ridge path", "huber", "quantile"])
+@pytest.mark.parametrize("kind", ["plain", "lasso", "bounds", "ridge path", "huber", "quantile"])
 def test_errors_and_statuses_are_true(kind):
     counts, faults = Counter(), []
-    for seed in range(CASES):
+    for seed in {*range(CASES), *ONCE_WRONG}:
         with localcontext(prec=150):
             cases = robust_cases if kind in ("huber", "quantile") else squared_cases
             model, warned, error, is_unique = cases(kind, *hard_data(seed))

@@ -68,7 +68,10 @@ def test_every_repeat_is_kept_and_summarised(comparison):
 
 def test_a_trace_is_the_path_on_that_seeds_rows(comparison):
     trial, (X, y) = comparison["gd"].trials[1], DATA.draw(200, seed=7).arrays()
-    best, history = gradfit.fit(X, y), gradfit.fit(X, y, method="gd", tol=1e-8, history=True).history
+    best, history = (
+        gradfit.fit(X, y),
+        gradfit.fit(X, y, method="gd", precondition="none", tol=1e-8, history=True).history,
+    )
     steps, seconds, error, cost, risk = trial.trace
     assert (steps[0], steps[-1], len(steps) > 30) == (0, history.step[-1], True)
     thetas = history.theta[steps]
@@ -151,7 +154,7 @@ def test_progress_draws_theory_parallel_to_the_measurement_inside_a_subplot(comp
     assert ax.bbox.containsx(ax.get_legend().get_window_extent().x1)
     measured, theory = (np.polyfit(ax.lines[at].get_xdata(), np.log(ax.lines[at].get_ydata()), 1)[0] for at in (0, -1))
     assert measured == pytest.approx(theory, rel=0.2)
-    assert "200 × 3; synthetic rows; condition 5; noise 1; tol 1e-08; 3 seeds × 2 repeats" in caption(ax)
+    assert "200 × 3; synthetic rows; condition 5; noise 1; tol 1e-08; no preconditioning; 3 seeds" in caption(ax)
 
 
 def test_conditioning_draws_the_steps_and_those_that_theory_expects(comparison):

@@ -139,3 +139,73 @@ def test_the_score_is_r_squared_on_any_source():
 def test_a_bad_request_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         gradfit.path(X, y, **options)
+
+
+def unlike_columns(largest):
+    rng = np.random.default_rng(0)
+    columns = np.c_[largest * (3 + rng.random(200)), rng.random(200)]
+    return columns, 10 * columns[:, 1] + 0.3 * rng.normal(size=200)
+
+
+@pytest.mark.parametrize("standardize", [None, False])
+@pytest.mark.parametrize(("penalty", "largest"), [("l1", 1e7), ("l2", 1e9)])
+def test_a_chosen_grid_finds_a_small_column_beside_a_vast_one(penalty, largest, standardize):
+    A, target = unlike_columns(largest)
+    found = gradfit.path(A, target, penalty, folds=5, standardize=standardize)
+    assert found.standardized == (standardize is None)
+    assert found.best.coef[1] == pytest.approx(10, abs=0.3)
+    again = gradfit.fit(A, target, standardize=found.standardized, **{penalty: found.best_value})
+    assert distance(found.best.theta, again.theta) < 1e-10
+    assert f"{penalty}={found.best_value!r}{', standardize=True' * found.standardized}, and" in repr(found)
+
+
+def test_values_that_the_user_gives_are_in_the_users_units():
+    found = gradfit.path(X, y, values=[0.1])
+    assert not found.standardized
+    assert distance(found.theta[0], gradfit.fit(X, y, l1=0.1).theta) < 1e-10
+
+
+def test_a_chosen_grid_goes_on_while_the_score_falls():
+    found = gradfit.path(*problem(features=12, condition=1000, noise=1e-4), folds=LABELS)
+    assert len(found) > 100
+    assert found.mean_scores.min() < 2e-8
+    np.testing.assert_allclose(np.diff(np.log(found.values)), np.log(1e-3) / 99)
+
+
+def ridge_inputs():
+    rng = np.random.default_rng(5)
+    x, wide, months = rng.uniform(1500, 5000, 300), 1000 * rng.normal(size=(40, 55)), np.arange(240)
+    dates = np.c_[2000 + months // 12, 1 + months % 12, (2000 + (months + 0.5) / 12).round(4)]
+    return {
+        "powers": (x[:, None] ** np.arange(1, 7), np.sin(x / 500), {}),
+        "wide": (wide, rng.normal(size=40), {}),
+        "dates": (dates, 400 + months / 6 + rng.normal(size=240), {}),
+        "ones": (np.c_[np.ones(200), X], 50 + y, {"intercept": False, "standardize": True}),
+    }
+
+
+@pytest.mark.parametrize("name", ridge_inputs())
+def test_each_row_of_a_ridge_path_is_fits_answer(name):
+    A, target, options = ridge_inputs()[name]
+    found = gradfit.path(A, target, "l2", [1e-9, 1e-6, 1e-3, 1], folds=4, **options)
+    for value, theta, model in zip(found.values, found.theta, found, strict=True):
+        assert model.converged
+        assert distance(theta, model.theta) < 1e-10
+        assert distance(theta, gradfit.fit(A, target, l2=value, **options).theta) < 1e-10
+
+
+def test_a_path_reads_a_stream_again_where_fit_would(monkeypatch):
+    monkeypatch.setattr(streams, "_GROUP_VALUES", 0)
+    A, target, _ = ridge_inputs()["powers"]
+    frame = pd.DataFrame(A).add_prefix("x").assign(y=target, fold=np.arange(300) % 3)
+    found = gradfit.path([frame[:150], frame[150:]], penalty="l1", values=[1e-9], folds="fold", target="y")
+    assert distance(found.theta[0], gradfit.fit(A, target, l1=1e-9).theta) < 1e-10
+
+
+def test_the_command_says_how_to_repeat_the_best_fit(tmp_path, capsys):
+    FRAME.to_csv(file := tmp_path / "t.csv", index=False)
+    assert main(["fit", str(file), "--target", "y", "--l1", "cv", "--save", str(tmp_path / "a")]) == 0
+    again = " ".join(capsys.readouterr().out.split()).partition("To repeat this fit, give ")[2].split()[:3]
+    assert again[2] == "--standardize."
+    assert main(["fit", str(file), "--target", "y", *again[:2], "--standardize", "--save", str(tmp_path / "b")]) == 0
+    assert distance(gradfit.load(tmp_path / "a").theta, gradfit.load(tmp_path / "b").theta) < 1e-10

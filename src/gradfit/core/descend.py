@@ -100,8 +100,9 @@ def solve_with_derivatives(
     problem, preconditioner, dtype = data.problem(intercept), task.preconditioner.on(result.face), result.theta.dtype
     tol = jnp.maximum(default_tol(dtype), settings.tol if recipe.stop == "error" else 0)
     is_optimum = (result.error < tol) & ~preconditioner.undetermined.any()
-    is_optimum &= not isinstance(settings.loss.of, Pinball)  # whose optimum jumps
-    if problem.penalty.kinks is None:
+    if isinstance(settings.loss.of, Pinball):  # whose optimum jumps
+        theta, is_optimum = result.theta + zero_with_derivative(jnp.full((), jnp.nan, dtype), data), jnp.array(False)
+    elif problem.penalty.kinks is None:
         theta = with_implicit_derivative(result.theta, problem, settings.loss, preconditioner, is_optimum)
     else:
         theta = on_its_face(result.theta, problem, settings.loss, _face_solver(recipe, task, result.theta), is_optimum)

@@ -49,7 +49,7 @@ class Doubled:
 
     def sum(self, axis: int) -> "Doubled":
         scale = _column_scale(self.high)
-        first, second, rest = _slices(self.high / scale, _exact_bits(len(self.high)))
+        first, second, rest = _slices(self.high / scale, exact_bits(len(self.high)))
         rest = rest + self.low / scale
         return _from_slices(first.sum(axis), second.sum(axis), rest.sum(axis), scale)
 
@@ -65,7 +65,7 @@ class Sliced:
     @classmethod
     def of(cls, matrix: Array) -> "Sliced":
         scale = _column_scale(matrix)
-        return cls(_slices(matrix / scale, _exact_bits(max(matrix.shape))), 1.0, scale[:, None])
+        return cls(_slices(matrix / scale, exact_bits(max(matrix.shape))), 1.0, scale[:, None])
 
     @property
     def T(self) -> "Sliced":
@@ -76,7 +76,7 @@ class Sliced:
         high = other.high * self.right
         scale = _column_scale(high)
         b = high / scale
-        b1, b2, b3 = _slices(b, _exact_bits(max(a1.shape)))
+        b1, b2, b3 = _slices(b, exact_bits(max(a1.shape)))
         b3 = b3 + other.low * self.right / scale
         rest = a1.dot(b3) + a2.dot(b2 + b3) + a3.dot(b)
         return _from_slices(a1.dot(b1), a1.dot(b2) + a2.dot(b1), rest, scale * self.left)
@@ -115,7 +115,7 @@ def _halves(values: Array) -> tuple[Array, Array]:
     return high, values - high
 
 
-def _exact_bits(terms: int) -> int:
+def exact_bits(terms: int) -> int:
     """The longest slices whose products can be summed over this many terms without rounding."""
     return (53 - math.ceil(math.log2(terms))) // 2
 

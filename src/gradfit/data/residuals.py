@@ -9,7 +9,7 @@ import numpy as np
 
 from gradfit.core.arrays import Array, Scalar, namespace
 from gradfit.core.by_hand import gradient_sums, residuals, sum_of_squares
-from gradfit.core.doubled import Doubled, Sliced
+from gradfit.core.doubled import Doubled, Sliced, exact_bits
 from gradfit.core.penalty import Penalty
 from gradfit.data.blocks import CACHE_VALUES, add, fold, shifted
 from gradfit.data.moments import Origin, find_origin
@@ -77,6 +77,11 @@ def gradient_and_mean_squares(
     if penalty.has_ridge:
         sums = penalty.gradient(theta) * np.array(weight) + sums
     return sums / weight, squares / weight
+
+
+def doubled_gain(rows: int) -> float:
+    """The share of float64's rounding that a gradient in doubled precision keeps."""
+    return 4.0 ** -exact_bits(min(max(rows, 128), CACHE_VALUES // 4))
 
 
 def _about(origin: Origin, theta: Array, unit: Scalar) -> np.ndarray:

@@ -17,7 +17,7 @@ from gradfit.core.penalty import Kinks
 from gradfit.core.preconditioner import noise_under
 from gradfit.core.result import CONVERGED, MAX_STEPS, Face, Result, Status
 from gradfit.data.moments import find_origin
-from gradfit.data.residuals import gradient_and_mean_squares
+from gradfit.data.residuals import doubled_gain, gradient_and_mean_squares
 from gradfit.data.rows import Rows
 from gradfit.data.streams import Stream
 from gradfit.options import Options
@@ -25,8 +25,8 @@ from gradfit.solve.active_set import step_to_optimum
 from gradfit.solve.prepare import Prepared
 
 _MOST_PASSES = 12  # a factor that needs more is too poor, and a better one is cheaper
-_DOUBLED_GAIN = 2.0**-40  # doubled precision keeps about this many more bits
 _PAST_THE_LAST_DIGIT = 1e-6 * EPS  # a small fit aims here, so that its small coefficients get their last digit too
+_LOST = 0.5  # steps that end with this error led nowhere
 _AT_A_KINK = 8 * EPS  # in standard units: a slope this near to a kink is put on it
 
 
@@ -49,7 +49,8 @@ def refine(result: Result, prepared: Prepared, rows: Rows | Stream | None, optio
         with np.errstate(all="ignore"):  # the cost may overflow where theta doesn't
             refined = _steps(result, rows, prepared, options, steps_left)
         # One vast weight drowns the other rows in any gradient. With kinks, the loop's estimate may be far too low.
-        if refined.error <= result.error or (options.has_kinks and result.status.name != "converged"):
+        is_in_doubt = options.has_kinks and result.status.name != "converged"
+        if refined.error <= min(np.inf if is_in_doubt else result.error, _LOST):
             result = refined
     if result.status.name == "stalled" and options.max_steps is not None and result.steps == options.step_limit():
         return result._replace(status=Status(np.array(MAX_STEPS)))
@@ -82,7 +83,7 @@ def _steps(start: Result, rows: Rows | Stream | None, prepared: Prepared, option
     if rows is None or (isinstance(rows, Rows) and not is_small and floor(face) <= FINAL_ERROR):
         origin, goal, gain = None if rows is None else find_origin(rows), FINAL_ERROR, 1.0
     else:
-        origin, goal, gain = None, _PAST_THE_LAST_DIGIT if is_small else EPS, _DOUBLED_GAIN
+        origin, goal, gain = None, _PAST_THE_LAST_DIGIT if is_small else EPS, doubled_gain(prepared.compressed.rows)
 
     offset = float(absolute(preconditioner.mean * reciprocal(preconditioner.spread)).max())
     amplification = preconditioner.on(face).amplification
@@ -140,7 +141,10 @@ def _steps(start: Result, rows: Rows | Stream | None, prepared: Prepared, option
         history=history,
         face=face,
     )
-    return finalise(result, max(gain * floor(face), epsilon(start.theta) / 2), options.tolerance())
+    least = max(gain * floor(face), epsilon(start.theta) / 2)
+    if face is not None and options.standardize:  # l1 then has the rounding of the spreads, which no pass wins back
+        least = max(least, float(face.rounding * face.amplification) / 10)
+    return finalise(result, least, options.tolerance())
 
 
 def _among_kinks(

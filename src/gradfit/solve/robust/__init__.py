@@ -6,12 +6,13 @@ import numpy as np
 
 from gradfit.core.arrays import EPS
 from gradfit.core.error import finalise, rounding_error, slope_size
+from gradfit.core.factor import CORRECTABLE_ERROR
 from gradfit.core.history import History, joined
 from gradfit.core.losses import HUBER_THRESHOLD, Pinball, as_loss
 from gradfit.core.result import CONVERGED, Result, Status
 from gradfit.core.typical import typical_deviation
 from gradfit.data.compression import compress_chunk
-from gradfit.data.passes import Passes
+from gradfit.data.passes import Passes, Subset
 from gradfit.data.residuals import exactly_transformed
 from gradfit.data.rows import Rows
 from gradfit.options import Options
@@ -63,6 +64,8 @@ def _refined(first: Result, passes: Passes, prepared: Prepared, options: Options
     ):
         return first
     assert isinstance(rows, Rows)
+    if not EPS * found.amplification**0.5 < CORRECTABLE_ERROR:  # the whitener itself is mostly rounding
+        return first
     whitener = np.asarray(found.whitener[:, found.whitener.any(axis=0)])
     basis = np.vstack([-found.mean @ whitener, whitener])
     rest = exactly_transformed(replace(rows, y=rows.y[:, passes.target, None]), basis, theta)
@@ -98,7 +101,7 @@ def _of_target(passes: Passes, prepared: Prepared, theta0: np.ndarray | None, op
     size = sample_size(passes.whole.rows, parameters) if is_linear else max(_START_ROWS[0], _START_ROWS[1] * parameters)
     sample = passes.sample(size)
     frame = Frame.of(prepared, passes.target, sample, bool(options.intercept))
-    result = _perfect_fit(prepared, frame, passes.target) if loss.is_convex and not options.has_ridge else None
+    result = _perfect_fit(prepared, frame, passes.target, sample) if loss.is_convex and not options.has_ridge else None
     if result is None and not is_linear:
         result = by_newton(passes, frame, frame.rows(sample), None if theta0 is None else frame.point(theta0), options)
         if result is None:
@@ -113,14 +116,16 @@ def _of_target(passes: Passes, prepared: Prepared, theta0: np.ndarray | None, op
         return finalise(result, floor, options.tolerance())
 
 
-def _perfect_fit(prepared: Prepared, frame: Frame, target: int) -> Result | None:
+def _perfect_fit(prepared: Prepared, frame: Frame, target: int, sample: Subset) -> Result | None:
     """With no residual left, least squares has found the optimum of every loss."""
     given = prepared.preconditioner
     assert given.optimum is not None
     if given.rounding or not given.unexplained[target] <= _PERFECT * frame.y_scale:
         return None
     theta = np.asarray(given.whitened.theta(given.optimum))[:, target]
-    return frame.result([(0, frame.point(theta), 0.0)], CONVERGED, EPS)
+    X, y = sample.values[:, :-1], sample.values[:, -1]
+    error = abs(theta[0] + X @ theta[1:] - y).max() / (abs(theta[0]) + abs(X) @ abs(theta[1:]) + frame.y_scale).max()
+    return frame.result([(0, frame.point(theta), 0.0)], CONVERGED, max(error, EPS))
 
 
 def _side_by_side(paths: list[History]) -> History:
