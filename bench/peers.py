@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import scipy.linalg
 import scipy.sparse.linalg
 from sklearn.linear_model import LinearRegression, SGDRegressor
 

@@ -14,9 +14,8 @@ import scipy.sparse
 from support import distance, lstsq_theta, problem
 
 import gradfit
-from gradfit import disk_cache, programs
+from gradfit import disk_cache, programs, routes
 from gradfit.core.arrays import reciprocal
-from gradfit.solve import plan
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "getuid"), reason="needs POSIX permissions")
 X, y = problem()
@@ -171,7 +170,7 @@ def test_a_users_function_is_not_kept(folder, options):
 
 
 def test_a_callback_is_not_kept(folder, monkeypatch):
-    monkeypatch.setattr(plan, "MAX_FALLBACK_COLUMNS", 2)
+    monkeypatch.setattr(routes, "MAX_FALLBACK_COLUMNS", 2)
     assert distance(gradfit.fit(scipy.sparse.csr_array(X), y).theta, lstsq_theta(X, y)) < 1e-9
     assert list(folder.iterdir()) == []
 
@@ -179,7 +178,8 @@ def test_a_callback_is_not_kept(folder, monkeypatch):
 @pytest.mark.processes
 def test_processes_share_it_until_a_source_file_changes(folder, tmp_path):
     copy = shutil.copytree(Path(gradfit.__file__).parent, tmp_path / "src" / "gradfit")
-    lasso, path = {"l1": 1 / 3}, {"PYTHONPATH": str(copy.parent)}  # a lasso calls LAPACK, which must be linked first
+    # A lasso calls LAPACK, which must be linked first. With tol=0, no refinement mends its answer.
+    lasso, path = {"l1": 1 / 3, "tol": 0, "max_steps": 5}, {"PYTHONPATH": str(copy.parent)}
     assert [answer(process)[0] for process in [start(lasso, **path), start(lasso, **path)]] == [1.5, 1.5]
     assert answer(start(lasso, **path)) == (1.5, 0)
     cost = copy / "core" / "cost.py"

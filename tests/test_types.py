@@ -14,15 +14,17 @@ import pytest
 import gradfit
 from gradfit.cli import fit as fit_command
 from gradfit.core.batches import CountName
+from gradfit.core.checks import Precision
 from gradfit.core.losses import LossName
 from gradfit.core.methods import METHODS, DescentName
 from gradfit.core.preconditioner import PreconditionName
 from gradfit.core.sampling import SamplingName
 from gradfit.core.task import StopName
+from gradfit.data.sources import Missing
 from gradfit.data.tables.reading import READING_OPTIONS
 from gradfit.model.summary import RobustKind
-from gradfit.option_checks import DIRECT, Missing
-from gradfit.options import DEFAULTS, Precision
+from gradfit.option_checks import DIRECT
+from gradfit.options import DEFAULTS
 from gradfit.sklearn import Regressor
 from gradfit.studies.keywords import FitOptions
 

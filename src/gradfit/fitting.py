@@ -1,43 +1,26 @@
 """`fit`, which reads from top to bottom."""
 
-import warnings
-from dataclasses import replace
-from typing import NamedTuple
-
-import numpy as np
 from numpy.typing import ArrayLike
 
-from gradfit import messages
 from gradfit.core.batches import CountName
-from gradfit.core.checks import lists_its_options
-from gradfit.core.losses import HUBER_THRESHOLD, LossFunction, LossName, Pinball
+from gradfit.core.checks import Precision, lists_its_options
+from gradfit.core.losses import LossFunction, LossName
+from gradfit.core.methods import Optimizer, Schedule
 from gradfit.core.preconditioner import PreconditionName
-from gradfit.core.result import Result
 from gradfit.core.sampling import SamplingName
 from gradfit.core.seeds import Seed
 from gradfit.core.task import StopName
-from gradfit.data.compressed import Compressed
-from gradfit.data.compression import compress_chunk
-from gradfit.data.passes import Passes
-from gradfit.data.rows import Rows
-from gradfit.data.sources import DataLike, ValidationLike
-from gradfit.data.streams import Stream
-from gradfit.errors import ConvergenceWarning, RankWarning
-from gradfit.job import Job, opened
+from gradfit.data.devices import Device
+from gradfit.data.sources import Columns, DataLike, Missing, ValidationLike
+from gradfit.job import opened
+from gradfit.messages import outcome, reported
 from gradfit.model import Model
-from gradfit.option_checks import Missing
-from gradfit.options import Columns, Device, MethodName, Precision, Theta0
+from gradfit.options import MethodName
 from gradfit.penalties import Bounds, PerSlope
-from gradfit.protocols import Optimizer, Schedule
 from gradfit.resuming import resumable
-from gradfit.solve.arriving import run_as_rows_arrive
-from gradfit.solve.driver import Run
-from gradfit.solve.plan import may_have_no_scale, suits_a_working_set
-from gradfit.solve.prepare import Prepared, factored, shape_of
-from gradfit.solve.refinement import refine
-from gradfit.solve.robust import fit_in_passes
-from gradfit.solve.running import finalised, run
-from gradfit.working_set import fit_by_working_set
+from gradfit.routes import routes
+from gradfit.solve.plan import Theta0
+from gradfit.solve.running import solved
 
 
 @lists_its_options
@@ -128,72 +111,7 @@ def fit(
     array([1., 2.])
     """
     with opened(X, y, locals()) as job:
-        outcome = fitted(job)
-    return reported(outcome)
-
-
-class Outcome(NamedTuple):
-    model: Model
-    notices: list[Warning]
-
-
-def reported(outcome: Outcome) -> Model:
-    for notice in outcome.notices:
-        warnings.warn(notice, stacklevel=5)
-    return outcome.model
-
-
-def fitted(job: Job) -> Outcome:
-    options, narrowed = job.options, None
-    if isinstance(job.data, Rows) and suits_a_working_set(shape_of(job.data, options), options):
-        narrowed = fit_by_working_set(job, _solve)
-    prepared, ended = (narrowed.prepared, narrowed.run) if narrowed else _solve(job)
-    if ended.result.status.name == "diverged":
-        raise messages.divergence(ended.result, prepared, narrowed.job.options if narrowed else options)
-
-    if not ended.result.converged and (median := _with_no_scale(job, ended.result)):
-        narrowed, (prepared, ended) = None, median
-
-    model, notices = narrowed.model(job) if narrowed else job.model(ended, prepared), list[Warning]()
-    columns = narrowed.columns if narrowed else None
-    if message := messages.undetermined_columns(model, ended.result, prepared, options, columns):
-        notices.append(RankWarning(message))
-    if model.status == "stalled" or (model.status == "max_steps" and options.tol != 0):
-        notices.append(ConvergenceWarning(messages.shortfall(model, job)))
-    return Outcome(model, notices)
-
-
-def _with_no_scale(job: Job, huber: Result) -> tuple[Prepared, Run] | None:
-    """Steps can jam as Huber's σ nears 0. The median's fit is the optimum if its dual values prove that σ is 0."""
-    options = job.options
-    if isinstance(job.data, Stream) or not may_have_no_scale(shape_of(job.data, options), options):
-        return None
-    prepared, (median, *_) = _solve(
-        replace(job, options=replace(options, loss=Pinball(HUBER_THRESHOLD, HUBER_THRESHOLD)))
-    )
-    if not (median.converged and median.dual_square is not None and median.dual_square <= 1):
-        return None
-    median = median._replace(steps=huber.steps + median.steps, scale=np.zeros(median.theta.shape[1]))
-    return prepared, Run(median)
-
-
-def _solve(job: Job) -> tuple[Prepared, Run]:
-    options, found = job.options, None
-    if isinstance(job.data, Stream):
-        prepared, ended = run_as_rows_arrive(job.data, options, job.validation)
-        return prepared, finalised(ended, prepared, options)
-    if job.takes_passes:
-        whole = job.data if isinstance(job.data, Compressed) else compress_chunk(job.data)
-        passes = Passes(job.share or job.rows, whole, options.distributed, options.progress)
-        prepared = factored(whole, options)
-        return prepared, Run(fit_in_passes(passes, prepared, options))
-    for plan, prepared in job.prepared():
-        ended = finalised(Run(job.descended), prepared, options) if job.descended else run(prepared, options)
-        if plan.refines:
-            ended = Run(refine(ended.result, prepared, job.rows, options))
-        found = prepared, ended
-        if job.is_final(ended.result):
-            break
-    if found is None:
-        raise messages.too_collinear(job.data.features)
-    return found
+        spec, controls = job.options.parts()
+        solution = solved(job.source, spec, routes(job.source.shape, job.options), controls)
+        model, notices = outcome(job, solution)
+    return reported(model, notices)

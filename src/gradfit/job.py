@@ -1,10 +1,10 @@
-"""From a call's arguments to checked options and opened data, and from a result back to a model."""
+"""From a call's arguments to checked options and opened data, and from a solution back to a model."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,171 +14,121 @@ from gradfit.core.checkpoint import Checkpoint
 from gradfit.core.history import joined
 from gradfit.core.jax_settings import own_settings
 from gradfit.core.objective import Place
-from gradfit.core.preconditioner import Precondition
-from gradfit.core.result import Result
 from gradfit.data.compressed import Compressed
 from gradfit.data.devices import cpu_device, find_device, on_device
+from gradfit.data.passes import Source
 from gradfit.data.rows import Rows, refuse_tracers
 from gradfit.data.schema import Omissions
-from gradfit.data.sources import Data, Source, compressed_parts, merged
+from gradfit.data.sources import Given, compressed_parts, merged
 from gradfit.data.streams import Stream
 from gradfit.data.synthetic_data import Synthetic
 from gradfit.data.tables.reading import Reading
 from gradfit.errors import EmptyTableError
 from gradfit.limits import check_factor_size
-from gradfit.model import Model
 from gradfit.model.evidence import Evidence, Saved
+from gradfit.model.model import Model
 from gradfit.model.when_asked import when_asked
 from gradfit.options import Options, chosen
+from gradfit.routes import access, measuring_route, refuse_one_pass
 from gradfit.solve import running
-from gradfit.solve.driver import Run
-from gradfit.solve.held_out import Validation, with_validation
-from gradfit.solve.plan import Plan, is_refined, plans, suits_passes
-from gradfit.solve.prepare import Prepared, is_singular, outline, precondition_used, prepare, shape_of
-from gradfit.solve.unmeasured import Unmeasured
+from gradfit.solve.plan import Controls, Plan, Spec
+from gradfit.solve.prepare import outline
+from gradfit.solve.running import Solution, finalised
+from gradfit.working_set import widened
 
 
-@dataclass(frozen=True)
-class Job:
-    options: Options
-    data: Rows | Compressed | Stream  # a stream has been compressed by now, unless batches run as it arrives
-    rows: Rows | Stream | None  # None unless they can be read again
+class Job(NamedTuple):
+    options: Options  # with the validation rows opened
+    source: Source
     arguments: Mapping[str, Any]
-    validation: Validation = None
-    share: Rows | Stream | None = None  # this process's rows, in a distributed fit
-    descended: Result | None = None  # the loop's, where a path has run it already
 
-    def is_final(self, result: Result) -> bool:
-        """Whether no dearer plan should be tried. Only the default tries several."""
-        has_no_steps_left = result.status.name == "max_steps" and self.options.max_steps is not None
-        return not is_refined(self.options) or result.status.name == "converged" or has_no_steps_left
-
-    @property
-    def own_arguments(self) -> dict[str, Any]:
-        """For a later call to resume with. The validation rows may have come from an iterator."""
-        return chosen({**self.arguments, "resume": None, "validation": self.validation})
-
-    @property
-    def takes_passes(self) -> bool:
-        return not isinstance(self.data, Stream) and suits_passes(shape_of(self.data, self.options), self.options)
-
-    def prepared(self) -> Iterator[tuple[Plan, Prepared]]:
-        """Each plan that suits the data, the cheapest first."""
-        assert not isinstance(self.data, Stream)
-        for plan in plans(shape_of(self.data, self.options), self.options):
-            if (prepared := prepare(self.data, plan, self.options)) is not None:
-                yield plan, with_validation(prepared, self.validation, self.data.schema, self.options)
-
-    def model(self, run: Run, prepared: Prepared) -> Model:
-        options, result = self.options, run.result
-        data = prepared.unmeasured.tally if prepared.unmeasured else self.data
-        data = prepared.compressed if isinstance(data, Stream) else data  # type: ignore[assignment]
-        assert isinstance(data, Rows | Compressed)
-        evidence = Evidence(
-            theta=np.array(result.theta, np.float64),
-            has_intercept=bool(options.intercept),
-            caveat=self._caveat(result),
-            data=self.rows.copy() if isinstance(self.rows, Rows) and self.rows.is_small else self.rows,
-            compressed=prepared.compressed,
-            preconditioner=prepared.preconditioner,
-            fingerprint=prepared.fingerprint,
-            precondition=self._precondition(prepared),
-        )
-        late = prepared.unmeasured and cache(partial(self._measured, evidence.theta, prepared.unmeasured))
-        result = result.squeezed()
-        history = result.history
-        if history is not None and options.resume and (earlier := options.resume.history) is not None:
-            history = (
-                joined(earlier, history) if (earlier.validation is None) == (history.validation is None) else history
-            )
+    def model(self, solution: Solution) -> Model:
+        source, (spec, route, controls), prepared, result, state, place, columns = solution
+        data, theta, late = self.source.described if columns is not None else source.described, result.theta, None
+        evidence: Any = _evidence(solution, self.options)
+        if columns is not None:  # all other slopes are 0, so the statistics are the same
+            theta = widened(np.asarray(theta), columns, data.features)
+            evidence = Saved(evidence.quality, evidence.uncertainty, condition=None)
+        if prepared.unmeasured:
+            late = cache(partial(_measured, solution, evidence.theta))
+        result = result._replace(theta=theta).squeezed()
+        history, earlier = result.history, controls.resume and controls.resume.history
+        if history and earlier and (earlier.validation is None) == (history.validation is None):
+            history = joined(earlier, history)
+        batch_size = None
+        if route.batches and prepared.pool:
+            batch_size = route.batches.sampler.extent(len(prepared.pool.y)).batch_size
+        if route.batches and source.in_memory:  # the start of the present epoch
+            length = route.batches.epoch_length(source.shape.length)
+            epochs = (int(result.steps) - int(place.step)) // length
+            place = Place(as_step(place.step + epochs * length), as_step(place.epoch + epochs))
         checkpoint = Checkpoint(
-            arguments=self.own_arguments,
-            theta=evidence.theta,
+            arguments=chosen({**self.arguments, "resume": None, "validation": controls.validation}),
+            theta=np.array(theta, np.float64),
             steps=int(result.steps),
             history=history,
             penalty=prepared.penalty,
             outline=outline(prepared),
-            state=None if run.state is None or is_refined(options) else run.state._replace(history=None),
-            place=run.place if isinstance(self.data, Stream) else _epoch_start(run, prepared, options),
+            state=state and state._replace(history=None),
+            place=place,
         )
         return Model(
-            theta=np.array(result.theta, options.float_type),
+            theta=np.array(result.theta, controls.float_type),
             cost=float(result.cost),
             steps=int(result.steps),
             status=result.status.name,
-            method=self._method_name(prepared),
-            precondition=None if options.is_direct else precondition_used(prepared, options),
+            method=route.name,
+            precondition=None if route.is_direct else prepared.precondition(route),
             error=when_asked(lambda: late()[0]) if late else float(result.error),
-            rows=data.used if isinstance(data, Rows) else data.rows,
-            has_intercept=bool(options.intercept),
+            rows=source.shape.rows,
+            has_intercept=bool(spec.intercept),
             history=history,
             omissions=data.omissions + Omissions(columns=data.schema.single_levels if data.schema else {}),
             schema=data.schema,
             evidence=when_asked(lambda: late()[1]) if late else evidence,
             learning_rate=None if result.learning_rate is None else float(result.learning_rate),
             momentum=None if result.momentum is None else float(result.momentum),
-            is_compressed=prepared.compressed is not None and not options.needs_rows,
-            batch_size=prepared.pool and options.sampler.extent(len(prepared.pool.y)).batch_size,
+            is_compressed=bool(prepared.compressed) and not (route.on_rows or route.batches),
+            batch_size=batch_size,
             best_step=None if result.best_step is None else int(result.best_step),
             scale=None if result.scale is None else np.asarray(result.scale).tolist(),
             checkpoint=checkpoint,
         )
 
-    @own_settings()
-    def _measured(self, theta: np.ndarray, unmeasured: Unmeasured) -> tuple[float, Evidence | Saved]:
-        """The error and the evidence, from a run of no steps that starts at this theta."""
-        if unmeasured.measured is None:
-            return np.nan, Saved.of_changed_data(theta.shape[1])
-        prepared, is_finite = unmeasured.measured._replace(pool=None), np.isfinite(theta).all()
-        options = replace(
-            Options.of({name: self.arguments.get(name) for name in ("intercept", "loss", "l2", "compress", "dtype")}),
-            method="cg" if self.options.is_squared else "lbfgs",  # these need no curvature
-            precondition="none",
-            theta0=theta if is_finite else None,
-            tol=0,
-            max_steps=0,
-        )
-        model = replace(self, options=options).model(running.run(prepared, options), prepared)
-        assert isinstance(model.evidence, Evidence)
-        return model.error if is_finite else np.inf, replace(model.evidence, theta=theta)
 
-    def _caveat(self, result: Result) -> str | None:
-        """Why there are no standard errors."""
-        if not self.options.is_squared:
-            return "they hold only for the squared loss"
-        if self.options.bounds is not None:
-            return "bounds restrict the estimates"
-        if self.options.has_ridge or self.options.has_kinks:
-            return "a penalty biases the estimates"
-        if result.best_step is not None:
-            return "stopping early biases the estimates"
-        return None if result.status.name == "converged" else "the fit did not converge"
+def _evidence(solution: Solution, spec: Spec) -> Evidence:
+    source, (_, route, _), prepared, result, *_ = solution
+    rows, has_curvature = source.in_memory, spec.is_squared and not (route.is_direct or prepared.is_singular)
+    caveats = {  # why there are no standard errors
+        "they hold only for the squared loss": not spec.is_squared,
+        "bounds restrict the estimates": spec.bounds is not None,
+        "a penalty biases the estimates": spec.has_ridge or spec.has_kinks,
+        "stopping early biases the estimates": result.best_step is not None,
+        "the fit did not converge": not result.converged,
+    }
+    return Evidence(
+        theta=np.array(result.theta, np.float64),
+        has_intercept=bool(spec.intercept),
+        caveat=next(filter(caveats.get, caveats), None),
+        data=rows.copy() if rows and rows.is_small else source.again,
+        compressed=prepared.compressed,
+        preconditioner=prepared.preconditioner,
+        fingerprint=prepared.fingerprint,
+        precondition=route.precondition if has_curvature else None,
+    )
 
-    def _precondition(self, prepared: Prepared) -> Precondition | None:
-        options, has_factor = self.options, prepared.compressed is not None
-        if options.is_direct or not options.is_squared or (not has_factor and is_singular(prepared.preconditioner)):
-            return None
-        return options.chosen_precondition(has_factor)
 
-    def _method_name(self, prepared: Prepared) -> str:
-        options, has_factor = self.options, prepared.compressed is not None
-        if options.is_direct:
-            return "normal" if prepared.preconditioner.rounding else "qr"
-        name = options.chosen_method(has_factor)
-        if name == "interior point":
-            return name
-        if self.takes_passes:
-            return "newton"
-        if options.has_kinks:
-            return name if name.startswith("proximal") else f"proximal {name}"
-        if options.corrects_batches:
-            name = "svrg" if name in ("gd", "sgd", "svrg") else f"{name} svrg"
-        if options.average:
-            name = f"averaged {name}"
-        if options.method != "auto":
-            return name
-        prefix = {"whiten": "whitened ", "scale": "scaled ", "none": ""}[options.chosen_precondition(has_factor)]
-        return prefix + name
+@own_settings()
+def _measured(solution: Solution, theta: np.ndarray) -> tuple[float, Evidence | Saved]:
+    """The error and the evidence of steps on the rows alone, from a run of no steps that starts at their theta."""
+    (spec, route, controls), is_finite = solution.plan, np.isfinite(theta).all()
+    if not (prepared := solution.prepared.unmeasured and solution.prepared.unmeasured.measured):
+        return np.nan, Saved.of_changed_data(theta.shape[1])
+    controls = Controls(theta0=theta if is_finite else None, tol=0, max_steps=0, dtype=controls.dtype)
+    plan, prepared = Plan(spec, measuring_route(route, spec), controls), prepared._replace(pool=None, validation=None)
+    result = finalised(running.descend(prepared, plan).result, prepared, plan)
+    evidence = _evidence(Solution(solution.source, plan, prepared, result._replace(theta=theta)), spec)
+    return float(result.error) if is_finite else np.inf, evidence
 
 
 @contextmanager
@@ -187,90 +137,85 @@ def opened(X: Any, y: Any, arguments: Mapping[str, Any]) -> Iterator[Job]:
     arguments = chosen(arguments)
     with own_settings():
         job = _job_across_hosts(X, y, arguments) if arguments.get("distributed") else _job(X, y, arguments)
-        with on_device(find_device(job.options.device) or _home(job.data)):
+        X = job.source.in_memory and job.source.in_memory.X
+        home = min(X.devices(), key=lambda device: device.id) if isinstance(X, jax.Array) else cpu_device()
+        with on_device(find_device(job.options.device) or home):
             yield job
 
 
 def _job(X: Any, y: Any, arguments: Mapping[str, Any]) -> Job:
     options = Options.of(arguments)
-    data = _open(X, y, options, arguments)
-    job = Job(options, data, data if isinstance(data, Rows) else None, arguments, _open_validation(options))
-    if isinstance(data, Rows) or options.is_batched:
-        return job
-    compressed = merged(compressed_parts(data, options.progress))
-    rows = data.in_schema(compressed.schema) if isinstance(data, Stream) and data.rereadable else None
-    return replace(job, data=compressed, rows=rows)
+    data, whole = _open(X, y, options, arguments), None
+    if isinstance(data, Stream) and access(options).may_arrive:
+        if not data.rereadable:
+            refuse_one_pass(options)
+    elif not isinstance(data, Rows):
+        whole = merged(compressed_parts(data, options.progress))
+        data = data.in_schema(whole.schema) if isinstance(data, Stream) and data.rereadable else None
+    if options.validation is not None:
+        options = replace(options, validation=_open_validation(options))
+    return Job(options, Source(data, whole, progress=options.progress), arguments)
 
 
 def _job_across_hosts(X: Any, y: Any, arguments: Mapping[str, Any]) -> Job:
+    share = None
+
+    def parts() -> Iterator[Compressed]:
+        nonlocal share
+        data = _open(X, y, options := Options.of(arguments), arguments)
+        yield from compressed_parts(data, options.progress)
+        share = None if isinstance(data, Compressed) else data
+
+    whole, options = from_every_host(X, parts(), arguments), Options.of(arguments)
+    return Job(options, Source(share, whole, is_distributed=True, progress=options.progress), arguments)
+
+
+def from_every_host(
+    X: Any, parts: Iterator[Any], arguments: Mapping[str, Any], kind: type = Compressed, **of_a_path: Any
+) -> Any:
+    """The parts must be lazy, so that every kind of bad input reaches the other processes."""
     from gradfit.data import hosts
+    from gradfit.data.agreement import described
 
-    opened_share: list[Rows | Stream | None] = []
-
-    def parts() -> Iterator[Compressed]:  # lazy, so that every kind of bad input reaches the other processes
+    def checked() -> Iterator[Any]:
         options = Options.of(arguments)
-        hosts.refuse_unshared(options, options.may_take_passes)
+        revisited, _, may_reread = access(options)
+        if revisited and (of_a_path or not may_reread):
+            raise ValueError("a distributed fit exchanges compressed data, so it takes no option that needs the rows")
+        if options.validation is not None or options.resume is not None:
+            raise ValueError("a distributed fit takes neither validation nor resume")
         with suppress(EmptyTableError):  # a process may bring no rows
-            if X is not None:
-                data = _open(X, y, options, arguments)
-                yield from compressed_parts(data, options.progress)
-                opened_share.append(None if isinstance(data, Compressed) else data)
+            yield from () if X is None else parts
 
     hosts.connect()
-    total = hosts.merged_across_hosts(parts(), arguments)
-    return Job(Options.of(arguments), total, rows=None, arguments=arguments, share=next(iter(opened_share), None))
+    return hosts.merged_across_hosts(checked(), kind, partial(described, arguments, of_a_path))
 
 
-def _open(X: Any, y: Any, options: Options, arguments: Mapping[str, Any]) -> Data:
+def _open(X: Any, y: Any, options: Options, arguments: Mapping[str, Any]) -> Any:
     refuse_tracers(X, y, *arguments.values())
-    if isinstance(X, Synthetic) and not options.needs_rows:  # before any row is made
+    how = access(options)
+    if isinstance(X, Synthetic) and not how.revisited:  # before any row is made
         check_factor_size(X.rows, X.features)
-    return open_data(X, y, options, options.needs_rows, may_stream=True)
+    return as_given(X, y, options).open(*how)
 
 
-def open_data(X: Any, y: Any, options: Options, revisited: bool, may_stream: bool = False) -> Data:
-    source = Source(
-        X,
-        y,
-        weights=options.weights,
-        target=options.target,
-        features=options.features,
-        missing=options.missing,
-        device=find_device(options.device),
-        intercept=bool(options.intercept),
-        reading=Reading.of(vars(options)),
-    )
-    return source.open(revisited, may_stream and options.may_run_as_rows_arrive, may_stream and options.may_take_passes)
+def as_given(X: Any, y: Any, options: Options) -> Given:
+    columns = {name: getattr(options, name) for name in ("weights", "target", "features", "missing", "intercept")}
+    return Given(X, y, **columns, device=find_device(options.device), reading=Reading.of(vars(options)))
 
 
-def _open_validation(options: Options) -> Validation:
+def _open_validation(options: Options) -> Rows | Compressed:
     """A tuple is X and y, and perhaps weights. Anything else holds its own targets, in the columns of the fit."""
-    given = options.validation
-    if given is None:
-        return None
-    source = Source(given, missing=options.missing, intercept=bool(options.intercept))
-    if isinstance(given, tuple) and len(given) in (2, 3):
-        source = replace(source, **dict(zip(("X", "y", "weights"), given, strict=False)))
-    if source.is_table:
-        target = options.target if source.y is None else None
-        source = replace(source, features=options.features, target=target, reading=Reading.of(vars(options)))
-        if source.weights is None and np.isscalar(options.weights):
-            source = replace(source, weights=options.weights)
+    parts = options.validation
+    rows = Given(*parts) if isinstance(parts, tuple) and len(parts) in (2, 3) else Given(parts)
+    rows = replace(rows, missing=options.missing, intercept=options.intercept)
+    if rows.is_table:
+        target = options.target if rows.y is None else None
+        rows = replace(rows, features=options.features, target=target, reading=Reading.of(vars(options)))
+        if rows.weights is None and np.isscalar(options.weights):
+            rows = replace(rows, weights=options.weights)
     try:
-        data = source.open(revisited=not options.is_squared)
+        data = rows.open(revisited=not options.is_squared)
         return merged(data.compressed_parts(options.progress)) if isinstance(data, Stream) else data
     except ValueError as error:
         raise ValueError(f"validation: {error}") from None
-
-
-def _epoch_start(run: Run, prepared: Prepared, options: Options) -> Place:
-    """Of the epoch that the run has come to."""
-    length = options.steps_per_epoch(len(prepared.pool.y)) if prepared.pool else 1
-    epochs = (int(run.result.steps) - int(run.place.step)) // length
-    return Place(as_step(run.place.step + epochs * length), as_step(run.place.epoch + epochs))
-
-
-def _home(data: Data) -> Any:
-    if isinstance(data, Rows) and isinstance(data.X, jax.Array):
-        return min(data.X.devices(), key=lambda device: device.id)
-    return cpu_device()

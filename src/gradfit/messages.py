@@ -1,33 +1,41 @@
 """What to tell the user when a fit falls short. The advice names only what applies to the call."""
 
 import math
+import warnings
 
 import numpy as np
 
 from gradfit.core.losses import Huber, as_loss
-from gradfit.core.result import Result
-from gradfit.errors import DivergenceError
+from gradfit.errors import ConvergenceWarning, DivergenceError, RankWarning
 from gradfit.job import Job
 from gradfit.model import Model
 from gradfit.options import DEFAULTS, Options
-from gradfit.solve.prepare import Prepared
-from gradfit.solve.running import stable_rate
+from gradfit.solve.running import Solution, stable_rate
 
 _LISTED_COLUMNS = 20
 _NEARLY_COLLINEAR = 100  # a condition number below this costs too few digits to be the cause
 
 
-def too_collinear(features: int) -> ValueError:
-    return ValueError(
-        f"the columns are too nearly collinear to fit without a factor, and {features:,} are too many for one; "
-        "add a penalty with l2, or raise max_steps"
-    )
+def outcome(job: Job, solution: Solution) -> tuple[Model, list[Warning]]:
+    """The model, and what to warn of. A run that diverged raises."""
+    if solution.result.status.name == "diverged":
+        raise _divergence(solution, job.options)
+    model, notices = job.model(solution), list[Warning]()
+    if message := undetermined_columns(model, solution):
+        notices.append(RankWarning(message))
+    if model.status == "stalled" or (model.status == "max_steps" and job.options.tol != 0):
+        notices.append(ConvergenceWarning(_shortfall(model, solution, job.options)))
+    return model, notices
 
 
-def undetermined_columns(
-    model: Model, result: Result, prepared: Prepared, options: Options, among: np.ndarray | None = None
-) -> str | None:
-    """`among` holds the columns that the result is for, if not all."""
+def reported(model: Model, notices: list[Warning]) -> Model:
+    for notice in notices:
+        warnings.warn(notice, stacklevel=5)
+    return model
+
+
+def undetermined_columns(model: Model, solution: Solution) -> str | None:
+    _, (spec, route, _), prepared, result, *_, among = solution
     ties = np.zeros(1, bool) if result.ties is None else result.ties
     columns = np.flatnonzero(prepared.preconditioner.on(result.face).undetermined[1:] | ties)
     if not len(columns):
@@ -38,60 +46,61 @@ def undetermined_columns(
         listed += f" and {len(columns) - len(first):,} more"
     if ties.any():
         return f"a whole set of slopes has the least cost, so those of these columns are not unique: {listed}"
-    if options.has_kinks:
+    if spec.has_kinks:
         return f"these columns are constant or collinear, and tie, so their slopes may not be unique: {listed}"
     cause = "more than the rows can determine" if model.rows <= len(names) else "constant or collinear"
-    if options.is_direct or (options.is_automatic and model.converged):
+    if route.is_direct or (route.is_automatic and model.converged):
         return f"these columns are {cause}, so the slopes of least norm were returned: {listed}"
     seen = f"{model.method} ran with precondition={model.precondition!r}"
     return f"these columns are {cause}, so their slopes are not unique, and depend on the way taken ({seen}): {listed}"
 
 
-def divergence(result: Result, prepared: Prepared, options: Options) -> DivergenceError:
-    steps = int(result.steps)
-    if math.isnan(result.error):
+def _divergence(solution: Solution, options: Options) -> DivergenceError:
+    steps, route = int(solution.result.steps), solution.plan.route
+    if math.isnan(solution.result.error):
         return DivergenceError(
             f"the derivative of the loss is not finite at step {steps:,}; "
             "make it finite for every residual, zero included"
         )
-    if options.is_squared and isinstance(options.method, str) and options.learning_rate is None:
+    if options.is_squared and route.chooses_rate:
         return DivergenceError(f"theta or the cost is too large for {options.float_type.__name__}; rescale X and y")
     if not steps:
         suspects = ["theta0"] if options.theta0 is not None else []
         suspects += ["that the loss is finite for every residual"] if callable(options.loss) else []
         return DivergenceError(", or check ".join(["the cost is not finite at the start; rescale y", *suspects]))
     blew_up = f"the cost blew up by step {steps:,}"
-    if isinstance(options.method, str) and options.learning_rate is None:
+    if route.chooses_rate:
         return DivergenceError(
             f"{blew_up}; check that the loss is bounded below, and that it and its derivative are always finite"
         )
     method = options.method if options.method in ("momentum", "nesterov") else "plain gradient descent"
-    if options.is_batched:
+    if route.batches:
         limit = f"With these batches, the largest rate that is sure to be stable for {method} is"
     else:
         limit = f"The largest stable learning rate for {method} here is"
     remedy = "lower learning_rate, or leave it out"
     if not isinstance(options.method, str):
         remedy = "check that the optimizer's updates point downhill, and if it has a rate, lower that"
-    rate = stable_rate(prepared, options)
+    rate = stable_rate(solution.prepared, solution.plan)
     return DivergenceError(f"{blew_up}. {limit} {rate:.4g}; {remedy}", rate)
 
 
-def shortfall(model: Model, job: Job) -> str:
-    options = job.options
+def _shortfall(model: Model, solution: Solution, options: Options) -> str:
+    route = solution.plan.route
     found = f"the estimated relative error in theta is {model.error:.1e}, against tol={options.tolerance():.1e}"
     if options.stop == "validation":
         return f"the validation cost was still falling after {model.steps:,} steps; raise max_steps"
     if model.status == "max_steps":
         remedies = ["raise max_steps"]
-        if _hovers(options):
+        has_constant_rate = options.learning_rate is not None and not callable(options.learning_rate)
+        if route.batches and has_constant_rate and not (route.batches.corrects or options.average):
             remedies = [
                 "batches at a constant rate only hover near the optimum, so give a decaying schedule or average"
             ]
-        if not options.is_automatic:
+        if not route.is_automatic:
             remedies.append(f"leave out {_steering(options)}")
         return f"not converged after {model.steps:,} steps: {found}; {', or '.join(remedies)}"
-    if options.is_pinball and not options.is_automatic:
+    if options.is_pinball and not route.is_automatic:
         return f"not converged: this loss has no curvature for a descent to settle in; leave out {_steering(options)}"
     if math.isinf(model.error) and callable(options.loss) and not as_loss(options.loss).is_convex:
         return (
@@ -102,23 +111,19 @@ def shortfall(model: Model, job: Job) -> str:
         return "not converged: so many rows are fitted exactly that the scale fell to 0; fix it with huber(threshold)"
     if math.isinf(model.error) and isinstance(options.loss, Huber):
         return "not converged: too few residuals lie within the threshold; raise it, or use loss='huber' or 'absolute'"
-    return f"not converged, and more steps would not help: {found}; {', or '.join(_remedies_for_rounding(model, job))}"
+    remedies = _remedies_for_rounding(model, solution, options)
+    return f"not converged, and more steps would not help: {found}; {', or '.join(remedies)}"
 
 
-def _hovers(options: Options) -> bool:
-    has_constant_rate = options.learning_rate is not None and not callable(options.learning_rate)
-    return options.is_batched and has_constant_rate and not (options.corrects_batches or options.average)
-
-
-def _remedies_for_rounding(model: Model, job: Job) -> list[str]:
-    options, remedies = job.options, ["raise tol"]
+def _remedies_for_rounding(model: Model, solution: Solution, options: Options) -> list[str]:
+    route, remedies = solution.plan.route, ["raise tol"]
     if options.float_type is np.float32:
         remedies.append("use float64")
-    if not (options.is_squared or options.is_automatic):
+    if not (options.is_squared or route.is_automatic):
         return [*remedies, f"leave out {_steering(options)}"]
-    if not (options.is_automatic or options.has_kinks):
+    if not (route.is_automatic or options.has_kinks):
         return [*remedies, f"leave out {_steering(options)}, since the default can use doubled precision"]
-    if job.rows is None and options.is_squared and not options.has_kinks:
+    if solution.source.again is None and options.is_squared and not options.has_kinks:
         remedies.append("pass rows that can be read again")
     if (model.condition or 1) > _NEARLY_COLLINEAR:
         remedies += ["drop nearly collinear columns", "raise l2" if options.has_ridge else "add a penalty with l2"]

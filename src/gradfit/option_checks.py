@@ -13,12 +13,12 @@ from gradfit.core.preconditioner import PreconditionName
 from gradfit.core.sampling import SamplingName
 from gradfit.core.seeds import key_words
 from gradfit.core.task import StopName
+from gradfit.data.sources import Missing
 from gradfit.penalties import check_bounds, check_strength
 
 DirectName: TypeAlias = Literal["normal", "qr"]
-Missing: TypeAlias = Literal["drop", "raise"]
 
-DIRECT = get_args(DirectName)
+DIRECT, IN_BATCHES = get_args(DirectName), ("sgd", "svrg")
 _CHOICES = {
     "precondition": get_args(PreconditionName),
     "count": get_args(CountName),

@@ -71,7 +71,11 @@ def _device_of(values: list[Any]) -> Any:
         default = jax.default_device.value
         return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
     place = places.pop()
-    return None if places or not isinstance(place, jax.sharding.SingleDeviceSharding) else next(iter(place.device_set))
+    return (
+        None
+        if places or place.num_devices > 1 or isinstance(place, jax.sharding.NamedSharding)
+        else next(iter(place.device_set))
+    )
 
 
 def _refuse_forked_process() -> None:

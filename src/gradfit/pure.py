@@ -15,23 +15,27 @@ from gradfit.core.checks import check_choice, lists_its_options
 from gradfit.core.cost import Matrix, predictions, total_cost
 from gradfit.core.descend import Arrays, solve, solve_unrolled, solve_with_derivatives
 from gradfit.core.inputs import as_floats, check_shapes, is_operator, without_a_copy
+from gradfit.core.interior import InteriorPoint
 from gradfit.core.jax_settings import arithmetic
 from gradfit.core.labels import refuse_unlike_indexes
 from gradfit.core.losses import LossFunction, LossName, as_loss
-from gradfit.core.methods import DescentName
+from gradfit.core.methods import LBFGS, DescentName, Optimizer, Schedule
 from gradfit.core.penalty import Penalty
 from gradfit.core.preconditioner import PreconditionName
+from gradfit.core.proximal import ProximalNewton
 from gradfit.core.result import Result
 from gradfit.core.sampling import SamplingName
 from gradfit.core.seeds import Seed
 from gradfit.core.task import Recipe, Settings, StopName
 from gradfit.data.compressed import Compressed
 from gradfit.data.devices import is_in_host_memory
-from gradfit.options import Options, Theta0
+from gradfit.option_checks import DIRECT
+from gradfit.options import Options
 from gradfit.penalties import Bounds, PerSlope, as_penalty
 from gradfit.programs import compiled
-from gradfit.protocols import Optimizer, Schedule
+from gradfit.routes import traced_route
 from gradfit.solve import driver
+from gradfit.solve.plan import Plan, Theta0
 
 
 @arithmetic()
@@ -133,7 +137,7 @@ def descend(
     -0.5
     """
     options = Options.of(locals())
-    if options.is_direct:
+    if method in DIRECT:
         raise ValueError(f"descend runs descent methods; for method={method!r} call fit")
     check_choice("derivative", derivative, ("implicit", "unrolled"))
     X = without_a_copy(X)
@@ -151,18 +155,19 @@ def descend(
         data = data._replace(validation=held_out)
 
     rows, shape = len(data.y), (1 + math.prod(data.X.shape[1:]), math.prod(data.y.shape[1:]))
-    recipe = options.recipe(math.prod(shape))
-    settings = options.settings(shape, np.promote_types(data.X.dtype, data.y.dtype), options.step_limit(rows))
+    (spec, controls), route = options.parts(), traced_route(rows, options)
+    plan = Plan(spec, route, controls)
+    recipe, settings = plan.recipe(math.prod(shape)), plan.settings(shape, np.promote_types(data.X.dtype, data.y.dtype))
     precision = epsilon(data.X)
     if isinstance(X, Array) and jnp.issubdtype(X.dtype, jnp.floating):
         precision = max(precision, epsilon(X))
     if derivative == "unrolled":
-        _check_unrolled(options)
+        _check_unrolled(plan)
         varies = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((X, y, weights, validation)))
-        unrolled = partial(_descend_unrolled, recipe, options.intercept, precision, int(options.step_limit()), varies)
+        unrolled = partial(_descend_unrolled, recipe, options.intercept, precision, plan.step_limit, varies)
         return unrolled(data, settings)
     # A function of the user's may close over traced values, and steps on the rows are compiled for each shape anyway.
-    is_plain = isinstance(options.method, str) and not callable(learning_rate) and not options.needs_rows
+    is_plain = isinstance(options.method, str) and not callable(learning_rate) and not (route.on_rows or route.batches)
     solver = _descend_on_host if is_plain and _is_on_host((data, settings)) else _descend_compiled
     return solver(recipe, options.intercept, precision, data, settings)
 
@@ -182,10 +187,11 @@ def _descend_unrolled(
     return solve_unrolled(recipe, intercept, precision, most_steps, varies, data, settings).squeezed()
 
 
-def _check_unrolled(options: Options) -> None:
-    if options.max_steps is None or isinstance(options.max_steps, jax.core.Tracer):
+def _check_unrolled(plan: Plan) -> None:
+    if plan.controls.max_steps is None or isinstance(plan.controls.max_steps, jax.core.Tracer):
         raise ValueError("derivative='unrolled' needs max_steps, as a number that isn't traced")
-    if (name := options.chosen_method(has_factor=True)) in ("lbfgs", "proximal newton", "interior point"):
+    if isinstance(plan.route.method, LBFGS | ProximalNewton | InteriorPoint):
+        name = plan.route.name.removeprefix("whitened ").removeprefix("scaled ")
         raise ValueError(f"the line search of {name} can't be unrolled; give a learning_rate, or another method")
 
 

@@ -11,19 +11,22 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import assert_all_finite, check_is_fitted, validate_data
 
 from gradfit.core.batches import CountName
+from gradfit.core.checks import Precision
 from gradfit.core.losses import LossFunction, LossName
+from gradfit.core.methods import Optimizer, Schedule
 from gradfit.core.preconditioner import PreconditionName
 from gradfit.core.sampling import SamplingName
 from gradfit.core.seeds import Seed
 from gradfit.core.task import StopName
+from gradfit.data.devices import Device
 from gradfit.data.rows import Rows, as_rows
 from gradfit.data.schema import Column, Schema
 from gradfit.data.sources import DataLike, ValidationLike
 from gradfit.data.tables.cells import label
 from gradfit.fitting import fit
-from gradfit.options import Device, MethodName, Precision, Theta0
+from gradfit.options import MethodName
 from gradfit.penalties import Bounds, PerSlope
-from gradfit.protocols import Optimizer, Schedule
+from gradfit.solve.plan import Theta0
 
 
 class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):

@@ -1,28 +1,24 @@
 """A lasso or a bounded fit on very many columns: fit a few, and add those that the gradient pulls away from zero."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
 
 import jax
 import numpy as np
 
-from gradfit.core.arrays import EPS, Array, absolute, as_columns, as_step, namespace
+from gradfit.core.arrays import EPS, Array, absolute, as_step, namespace
 from gradfit.core.by_hand import residuals
 from gradfit.core.losses import Loss, as_loss
 from gradfit.core.penalty import Penalty
 from gradfit.data.blocks import fold, shifted
 from gradfit.data.moments import column_spreads
+from gradfit.data.passes import Source
 from gradfit.data.rows import Rows, is_sparse
-from gradfit.job import Job
 from gradfit.limits import MAX_FALLBACK_COLUMNS
-from gradfit.model import Model
-from gradfit.model.evidence import Saved
-from gradfit.options import Options
 from gradfit.programs import compiled
-from gradfit.solve.driver import Run
 from gradfit.solve.host_matrix import HostProducts
-from gradfit.solve.prepare import Prepared
+from gradfit.solve.plan import Plan, Spec
+from gradfit.solve.running import Solution, solved
 
 _FIRST_COLUMNS = 128  # so few cost less to fit than a pass over the others does
 _GROWTH = 1.5  # at least this many times the columns in use
@@ -30,69 +26,35 @@ _TIE = 1e-9  # of l1: a column this near to being pulled joins too, so that a ti
 _PERFECT = 1e3 * EPS  # of y's size: residuals below this leave a gradient of nothing but rounding
 
 
-class Narrowed(NamedTuple):
-    """The fit on the last working set."""
-
-    job: Job
-    prepared: Prepared
-    run: Run
-    columns: np.ndarray
-    penalty: Penalty  # of all the slopes
-    rows: Rows  # in those columns
-
-    def model(self, whole: Job) -> Model:
-        """All other slopes are 0, so the statistics are the same."""
-        assert isinstance(whole.data, Rows)
-        job = replace(self.job, options=replace(self.job.options, bounds=whole.options.bounds, l1=whole.options.l1))
-        model, features = job.model(self.run, self.prepared), whole.data.features
-        theta = _widened(model.theta, self.columns, features)
-        assert model.checkpoint is not None
-        return replace(
-            model,
-            theta=theta,
-            schema=whole.data.schema,
-            evidence=Saved(model.evidence.quality, model.evidence.uncertainty, condition=None),
-            checkpoint=model.checkpoint._replace(
-                arguments=whole.own_arguments, theta=as_columns(theta), penalty=self.penalty
-            ),
-        )
-
-
-def fit_by_working_set(job: Job, solve: Callable[[Job], tuple[Prepared, Run]]) -> Narrowed:
-    assert isinstance(job.data, Rows)
-    rows, options, n = job.data, job.options, job.data.features
-    penalty = options.penalty(n, column_spreads(rows) if options.standardize else None)
-    kinks, gradients = penalty.kinks, Gradients(rows, options)
-    assert kinks is not None
-    start = options.start((n + 1, rows.y.shape[1]), np.float64)
+def by_working_set(source: Source, plan: Plan) -> Solution:
+    rows, (spec, _, controls), n = source.data, plan, source.shape.features
+    penalty, gradients = spec.penalty(n, partial(column_spreads, rows)), Gradients(rows, spec)
+    kinks, start = penalty.kinks, controls.start((n + 1, rows.y.shape[1]), np.float64)
     theta = np.zeros((n + 1, rows.y.shape[1])) if start is None else np.array(start)
     theta[1:] = kinks.clipped(theta[1:])
-    found: Narrowed | None = None
-    cost = np.inf
+    found: Solution | None = None
+    steps, cost = controls.steps_done, np.inf
     while True:
-        gradient = gradients.at(theta) if found is None else gradients.at(theta, found.rows, found.columns)
-        pull, kept = (
-            (kinks.pull(theta[1:], gradient) + _TIE * kinks.l1).max(axis=1),
-            np.flatnonzero(theta[1:].any(axis=1)),
-        )
-        steps = options.steps_done if found is None else int(found.run.result.steps)
-        if found is not None:
-            if found.run.result.status.name == "max_steps" or not (np.delete(pull, found.columns) > 0).any():
-                return found
-            if not found.run.result.cost < cost:  # idle columns go only while the cost falls, or they could cycle
+        gradient = gradients.at(theta, found.source.data, found.columns) if found else gradients.at(theta)
+        pull = (kinks.pull(theta[1:], gradient) + _TIE * kinks.l1).max(axis=1)
+        kept = np.flatnonzero(theta[1:].any(axis=1))
+        if found:
+            if found.result.status.name == "max_steps" or not (np.delete(pull, found.columns) > 0).any():
+                return found._replace(prepared=found.prepared._replace(penalty=penalty))
+            if not found.result.cost < cost:  # idle columns go only while the cost falls, or they could cycle
                 kept = found.columns
-        cost = np.inf if found is None else float(found.run.result.cost)
-        found = _fit_some(job, penalty, _next_columns(kept, pull), theta, steps, solve)
-        if found.run.result.status.name == "diverged":
+            steps, cost = int(found.result.steps), float(found.result.cost)
+        found = _fit_some(rows, plan, penalty, _next_columns(kept, pull), theta, steps)
+        if found.result.status.name == "diverged":
             return found
-        theta = _widened(np.asarray(found.run.result.theta, np.float64), found.columns, n)
+        theta = widened(np.asarray(found.result.theta, np.float64), found.columns, n)
 
 
 class Gradients:
     """Of the loss in every slope, at a θ whose slopes are mostly 0. Each takes one read of X, where it lies."""
 
-    def __init__(self, rows: Rows, options: Options) -> None:
-        self._rows, self._options = rows.with_weights_in_range(), options
+    def __init__(self, rows: Rows, spec: Spec) -> None:
+        self._rows, self._spec = rows.with_weights_in_range(), spec
         self._host = HostProducts(rows) if rows.on_host or is_sparse(rows.X) else None
 
     def at(self, theta: np.ndarray, some: Rows | None = None, columns: np.ndarray | None = None) -> np.ndarray:
@@ -107,9 +69,9 @@ class Gradients:
                 theta[np.append(0, columns + 1)], (rows.with_columns(columns) if some is None else some).X, y
             )
             slopes = shares * residual
-            if not self._options.is_squared:
-                slopes = xp.asarray(_loss_slopes(as_loss(self._options.loss), residual, shares))
-            if self._options.intercept:  # the intercept has settled, or will; this keeps offsets out of the gradient
+            if not self._spec.is_squared:
+                slopes = xp.asarray(_loss_slopes(as_loss(self._spec.loss), residual, shares))
+            if self._spec.intercept:  # the intercept has settled, or will; this keeps offsets out of the gradient
                 slopes = slopes - shares * slopes.sum(axis=0)
             gradient = self._transposed_product(slopes)
         if not np.isfinite(gradient).all():
@@ -145,35 +107,21 @@ def _next_columns(kept: np.ndarray, pull: Array) -> np.ndarray:
     return np.sort(np.argpartition(-priority, size - 1)[:size])
 
 
-def _fit_some(
-    job: Job,
-    penalty: Penalty,
-    columns: np.ndarray,
-    theta: np.ndarray,
-    steps: int,
-    solve: Callable[[Job], tuple[Prepared, Run]],
-) -> Narrowed:
-    assert isinstance(job.data, Rows)
-    some, (l2, kinks) = job.data.with_columns(columns), penalty.of_slopes(columns)
-    assert kinks is not None
-    options = replace(
-        job.options,
-        l1=kinks.l1[:, 0],
-        l2=np.ravel(l2) if np.ndim(l2) else l2,
-        bounds=(kinks.lower[:, 0], kinks.upper[:, 0]),
-        standardize=False,
-        theta0=theta[np.append(0, columns + 1)],
-        max_steps=int(job.options.step_limit()) - steps,
-        resume=None,
+def _fit_some(rows: Rows, plan: Plan, penalty: Penalty, columns: np.ndarray, theta: np.ndarray, steps: int) -> Solution:
+    l2, (l1, lower, upper) = penalty.of_slopes(columns)
+    spec = Spec(
+        plan.spec.loss, plan.spec.intercept, l1[:, 0], np.ravel(l2) if np.ndim(l2) else l2, (lower[:, 0], upper[:, 0])
     )
-    narrowed = Job(options, some, rows=some, arguments={})
-    prepared, (result, *_) = solve(narrowed)
-    return Narrowed(
-        narrowed, prepared, Run(result._replace(steps=as_step(steps + result.steps))), columns, penalty, some
+    controls = replace(
+        plan.controls, theta0=theta[np.append(0, columns + 1)], max_steps=plan.step_limit - steps, resume=None
+    )
+    found = solved(Source(rows.with_columns(columns)), spec, plan.route.inner, controls)
+    return found._replace(
+        result=found.result._replace(steps=as_step(steps + found.result.steps)), state=None, columns=columns
     )
 
 
-def _widened(theta: np.ndarray, columns: np.ndarray, features: int) -> np.ndarray:
+def widened(theta: np.ndarray, columns: np.ndarray, features: int) -> np.ndarray:
     wide = np.zeros((features + 1, *theta.shape[1:]), theta.dtype)
     wide[np.append(0, columns + 1)] = theta
     return wide

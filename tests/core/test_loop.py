@@ -11,8 +11,10 @@ from support import distance, exact_theta, problem
 import gradfit
 from gradfit.core import loop, methods, stopping
 from gradfit.core.jax_settings import own_settings
+from gradfit.data.passes import Source
 from gradfit.data.rows import as_rows
 from gradfit.options import Options
+from gradfit.routes import routes
 from gradfit.solve.plan import Plan
 from gradfit.solve.prepare import as_task, prepare
 
@@ -22,7 +24,9 @@ X, y = problem()
 @own_settings()
 def descent(method=None, **options):
     chosen = Options.of(options)
-    recipe, task = as_task(prepare(as_rows(X + 5, y, None, None), Plan("cholesky", 1e-3), chosen), chosen)
+    source, (spec, controls) = Source(as_rows(X + 5, y, None, None)), chosen.parts()
+    plan = Plan(spec, routes(source.shape, chosen)[0], controls)
+    recipe, task = as_task(prepare(source, plan), plan)
     return jax.device_get(jax.jit(lambda task: loop.run(recipe._replace(method=method or recipe.method), task))(task))
 
 
@@ -44,12 +48,9 @@ def test_the_finish_only_polishes_it():
     assert distance(path.theta[1], exact_theta(X + 5, y)) < 1e-13
 
 
-def test_a_new_method_needs_only_init_and_step():
+def test_a_new_method_needs_only_a_step():
     @dataclass(frozen=True)
     class HalfSteps(methods.Method):
-        def init(self, objective, phi, tuning):
-            return None
-
         def step(self, objective, point, memory, tuning):
             return point.phi - point.gradient / 2, None
 

@@ -12,11 +12,12 @@ from data.test_devices import placed
 from support import calls, compilations, distance, lstsq_theta, problem
 
 import gradfit
+from gradfit import routes
 from gradfit.core import matrices
 from gradfit.core.jax_settings import own_settings
 from gradfit.data import blocks
 from gradfit.data.rows import as_rows
-from gradfit.solve import plan, prepare
+from gradfit.solve import prepare
 
 pytestmark = pytest.mark.processes
 
@@ -78,7 +79,7 @@ def test_host_arrays_go_over_in_blocks(monkeypatch, waits):
 def test_float32_data_gets_no_float64_copy(afresh, monkeypatch, options):
     monkeypatch.setattr(blocks, "_DEVICE_VALUES", 20_000)
     monkeypatch.setattr(matrices, "_BLOCK_VALUES", 20_000)
-    monkeypatch.setattr(plan, "WIDE_COLUMNS", 10)
+    monkeypatch.setattr(routes, "WIDE_COLUMNS", 10)
     wide, target = problem(40_000, 60, condition=1)
     data = placed("rows", np.float32(wide), target)
     with calls() as made:
@@ -102,7 +103,7 @@ def test_every_program_lowers_for_cuda_with_exact_products_and_no_pow_in_doubled
         gradfit.sweep(X, y, [0.1, 0.2], dtype="float32")
         gradfit.synthetic(10, 2, condition=2).device_arrays(dtype="float32")
         gradfit.fit(X, y)
-        monkeypatch.setattr(plan, "MAX_FALLBACK_COLUMNS", 2)
+        monkeypatch.setattr(routes, "MAX_FALLBACK_COLUMNS", 2)
         monkeypatch.setattr(prepare, "cpu_devices", tuple)  # as with JAX_PLATFORMS=cuda
         gradfit.fit(scipy.sparse.csr_array(X), y, dtype="float32")
     with own_settings():

@@ -7,10 +7,9 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from support import distance, lstsq_theta, problem
 
 import gradfit
-from gradfit import example
+from gradfit import example, routes
 from gradfit.core import matrices
 from gradfit.data import blocks
-from gradfit.solve import plan
 
 pytestmark = pytest.mark.processes
 
@@ -57,7 +56,7 @@ def test_device_arrays_are_compressed_where_they_lie(where, condition, largest_t
 
 @pytest.mark.parametrize("where", PLACES)
 def test_the_matrix_free_route_gathers_nothing(where, largest_transfer, monkeypatch):
-    monkeypatch.setattr(plan, "WIDE_COLUMNS", 10)
+    monkeypatch.setattr(routes, "WIDE_COLUMNS", 10)
     X, y = problem(4000, 12)
     model = gradfit.fit(*placed(where, X, y), method="cg")
     assert model.evidence.compressed is None

@@ -12,9 +12,10 @@ import scipy.sparse
 from support import calls, distance, exact_theta, lstsq_theta, problem
 
 import gradfit
+from gradfit import routes
 from gradfit.cli import main
 from gradfit.data import compression, devices, synthetic_data
-from gradfit.solve import plan, running
+from gradfit.solve import running
 
 HAS_GPU = devices.default_device() not in devices.cpu_devices()
 GPU = devices.default_device()
@@ -70,7 +71,7 @@ class TestWithAGpu:
 
     @pytest.mark.parametrize("moves", [False, True], ids=["host array", "device='gpu'"])
     def test_the_matrix_free_route_takes_host_and_sparse_matrices(self, monkeypatch, moves):
-        monkeypatch.setattr(plan, "MAX_FALLBACK_COLUMNS", 2)
+        monkeypatch.setattr(routes, "MAX_FALLBACK_COLUMNS", 2)
         thinned = np.float32(X * (abs(X) > 0.3))
         for matrix in (thinned, scipy.sparse.csr_array(thinned)):
             with calls() as made:

@@ -8,10 +8,11 @@ import scipy.sparse
 from support import distance, lstsq_theta, no_compilation, problem
 
 import gradfit
+from gradfit import routes
 from gradfit.core.cost import costs
 from gradfit.core.penalty import Penalty
 from gradfit.data.rows import as_rows
-from gradfit.solve import matrix_free, plan
+from gradfit.solve import matrix_free
 from gradfit.solve.host_matrix import HostProducts
 from gradfit.solve.on_rows import problem_of_rows
 
@@ -20,14 +21,14 @@ ROWS, COLUMNS = 3000, 60
 
 @pytest.fixture(autouse=True)
 def _small_counts_as_wide(monkeypatch):
-    monkeypatch.setattr(plan, "WIDE_COLUMNS", 50)
-    monkeypatch.setattr(plan, "COLUMNS_PER_STEP", 1.5)
-    monkeypatch.setattr(plan, "SPARSE_FACTOR_WORK", 0)
+    monkeypatch.setattr(routes, "WIDE_COLUMNS", 50)
+    monkeypatch.setattr(routes, "COLUMNS_PER_STEP", 1.5)
+    monkeypatch.setattr(routes, "SPARSE_FACTOR_WORK", 0)
 
 
 @pytest.fixture
 def no_factor(monkeypatch):
-    monkeypatch.setattr(plan, "MAX_FALLBACK_COLUMNS", 10)
+    monkeypatch.setattr(routes, "MAX_FALLBACK_COLUMNS", 10)
 
 
 def sparse_problem(seed=0):

@@ -2,15 +2,17 @@
 
 import pytest
 
+from gradfit.data.passes import Shape
 from gradfit.options import Options
-from gradfit.solve.plan import Shape, plans, suits_passes
+from gradfit.routes import routes
+from gradfit.solve.running import in_the_loop
 
 FACTORS = ["cholesky", "qr"]
 PLAIN_SGD = {"learning_rate": 0.1, "batch_size": 1, "tol": 0}
 
 
 @pytest.mark.parametrize(
-    ("shape", "options", "routes"),
+    ("shape", "options", "forms"),
     [
         (Shape("dense", 1_000, 32), {"l2": 1}, FACTORS),
         (Shape("dense", 1_000, 33), {}, FACTORS),
@@ -39,8 +41,8 @@ PLAIN_SGD = {"learning_rate": 0.1, "batch_size": 1, "tol": 0}
         (Shape("compressed", 10**9, 10), {}, ["compressed"]),
     ],
 )
-def test_the_cheapest_route_comes_first(shape, options, routes):
-    assert [plan.route for plan in plans(shape, Options.of(options))] == routes
+def test_the_cheapest_route_comes_first(shape, options, forms):
+    assert [route.form for route in routes(shape, Options.of(options)) if route.solver is in_the_loop] == forms
 
 
 @pytest.mark.parametrize(
@@ -48,10 +50,10 @@ def test_the_cheapest_route_comes_first(shape, options, routes):
 )
 def test_only_the_default_is_refined(options):
     shape = Shape("dense", 100, 3)
-    assert all(plan.refines for plan in plans(shape, Options()))
-    assert not any(plan.refines for plan in plans(shape, Options.of(options)))
+    assert all(route.refines for route in routes(shape, Options()))
+    assert not any(route.refines for route in routes(shape, Options.of(options)))
 
 
 def test_a_huber_fit_forms_its_hessian_only_on_a_moderate_number_of_columns():
     options = Options.of({"loss": "huber"})
-    assert [suits_passes(Shape("dense", 100, columns), options) for columns in (50, 100_000)] == [True, False]
+    assert [routes(Shape("dense", 100, n), options)[0].name for n in (50, 100_000)] == ["newton", "whitened lbfgs"]

@@ -9,8 +9,9 @@ import scipy.sparse
 from support import calls, distance, problem
 
 import gradfit
+from gradfit import routes
 from gradfit.data import streams
-from gradfit.solve import arriving, plan, prepare
+from gradfit.solve import arriving, prepare
 
 X, y = problem(300, 70)
 WEIGHTS = np.linspace(0, 2, 300)
@@ -23,8 +24,8 @@ def both_ways(monkeypatch, fit):
             patch.setattr(module, "factored", None)
         late = fit()
     with monkeypatch.context() as patch:
-        for module in (plan, arriving):
-            patch.setattr(module, "suits_the_rows_alone", lambda *_, **__: False)
+        for threshold in ("FREE_FACTOR_COLUMNS", "WIDE_COLUMNS"):
+            patch.setattr(routes, threshold, 10**9)
         return late, fit()
 
 
@@ -63,7 +64,7 @@ def test_the_model_is_the_same_without_a_factor(monkeypatch, data, options):
 def test_so_is_that_of_a_stream(monkeypatch, options):
     monkeypatch.setattr(streams, "_MODERATE_VALUES", 0)
     monkeypatch.setattr(streams, "_window_rows", lambda *_: 200)
-    monkeypatch.setattr(plan, "WIDE_COLUMNS", 10)
+    monkeypatch.setattr(routes, "WIDE_COLUMNS", 10)
     chunks = [(X[:120], y[:120]), (X[120:], y[120:])]
     assert_same(*both_ways(monkeypatch, lambda: gradfit.fit(chunks, **SGD | options)))
     spoilt = X.copy()
@@ -96,7 +97,7 @@ def test_a_rate_that_is_too_high_still_raises_with_the_stable_one(monkeypatch):
         return raised.value.stable_rate
 
     late = stable_rate()
-    monkeypatch.setattr(plan, "FREE_FACTOR_COLUMNS", 100)
+    monkeypatch.setattr(routes, "FREE_FACTOR_COLUMNS", 100)
     assert late == pytest.approx(stable_rate())
 
 

@@ -10,9 +10,9 @@ from sklearn.model_selection import PredefinedSplit
 from support import distance, lstsq_theta, problem
 
 import gradfit
+from gradfit import routes
 from gradfit.cli import main
 from gradfit.data import streams
-from gradfit.solve import plan
 
 X, y = problem(features=12, condition=10, noise=1)
 LABELS = np.arange(200) % 4
@@ -70,7 +70,7 @@ def test_folds_are_seeded_and_ignore_how_the_rows_come(monkeypatch):
 def test_rows_that_are_not_compressed_give_the_same_path(monkeypatch):
     options = {"folds": 2, "l1": np.append(0, np.ones(11)), "bounds": (-1, None), "intercept": False}
     expected = gradfit.path(X, y, **options)
-    monkeypatch.setattr(plan, "FACTORED_LASSO_COLUMNS", 0)
+    monkeypatch.setattr(routes, "FACTORED_LASSO_COLUMNS", 0)
     for matrix in (X, scipy.sparse.csr_array(X)):
         found = gradfit.path(matrix, y, **options)
         np.testing.assert_allclose(found.values, expected.values)

@@ -10,10 +10,11 @@ from gradfit.core.arrays import Array, Scalar
 from gradfit.core.batch_noise import batch_noise, row_curvatures
 from gradfit.core.curvature import Curvature, greatest_second_derivative, measure
 from gradfit.core.matrices import row_length
-from gradfit.core.methods import Method, Tuning, Wrapper
+from gradfit.core.methods import Method
 from gradfit.core.objective import Objective, Point
 from gradfit.core.sampling import Extent, Sampler
 from gradfit.core.seeds import as_key
+from gradfit.core.task import Pace
 
 CountName: TypeAlias = Literal["epochs", "batches"]
 
@@ -26,8 +27,8 @@ class BatchMemory(NamedTuple):
     anchor: Point | None  # SVRG's: the point at the start of the epoch
 
 
-@dataclass(frozen=True, kw_only=True)
-class Batches(Wrapper):
+@dataclass(frozen=True)
+class Batches(Pace):
     """The textbook's batches (Robbins and Monro, 1951), or with `corrects`, SVRG (Johnson and Zhang, 2013)."""
 
     sampler: Sampler
@@ -35,26 +36,29 @@ class Batches(Wrapper):
     corrects: bool
     is_singly: bool = False  # whether batches are drawn and counted one at a time
 
-    def tune(self, objective: Objective, given: Tuning) -> Tuning:
-        if not self.needs_curvature(given):
-            return given
-        curvature = measure(objective)
-        if self.chooses_rate:
-            # SVRG needs a quarter of the rate that suits the worst batch, and gains nothing from a rate so high
-            # that an epoch shrinks the error more than e⁴ times: that only adds noise.
-            rows, size, _ = self._extent(objective)
-            steepest = 1 if objective.loss.is_quadratic else greatest_second_derivative(objective)
-            safe = 4 * (curvature.greatest + steepest * row_curvatures(objective, rows).max() / size)
-            greatest = jnp.maximum(safe, curvature.least * rows / size / 4)
-            curvature = Curvature(greatest / 10, greatest)  # which asks for a modest momentum
-        return self.inner.constants(given._replace(curvature=curvature))
+    def curvature(self, objective: Objective) -> Curvature:
+        """SVRG needs a quarter of the rate that suits the worst batch.
 
-    def init(self, objective: Objective, phi: Array, tuning: Tuning) -> BatchMemory:
-        anchor = Point(phi, jnp.zeros_like(phi[0]), jnp.zeros_like(phi)) if self.corrects else None
-        return BatchMemory(self.inner.init(objective, phi, tuning), anchor)
+        It gains nothing from a rate so high that an epoch shrinks the error more than e⁴ times: that only adds noise.
+        """
+        (least, greatest), (rows, size, _) = measure(objective), self._extent(objective)
+        steepest = 1 if objective.loss.is_quadratic else greatest_second_derivative(objective)
+        safe = 4 * (greatest + steepest * row_curvatures(objective, rows).max() / size)
+        greatest = jnp.maximum(safe, least * rows / size / 4)
+        return Curvature(greatest / 10, greatest)  # which asks for a modest momentum
+
+    def noise(self, objective: Objective) -> Scalar:
+        return batch_noise(objective, self.sampler, self._extent(objective))
+
+    def with_own_memory(self, memory: Any, blank: Point) -> BatchMemory:
+        return BatchMemory(memory, blank if self.corrects else None)
 
     def steps_per_epoch(self, objective: Objective) -> Array | int:
         return 1 if self.count == "epochs" else self.sampler.per_epoch(self._extent(objective))
+
+    def epoch_length(self, rows: int) -> int:
+        """In steps."""
+        return 1 if self.count == "epochs" else self.sampler.per_epoch(self.sampler.extent(rows))
 
     def stride(self, objective: Objective, step: Array) -> Array | int:
         """To the end of the epoch. Judging takes many times as long as a small batch."""
@@ -62,12 +66,11 @@ class Batches(Wrapper):
             return 1
         return self.steps_per_epoch(objective) - self._place(objective, step)[1]
 
-    def singly(self) -> Method:
+    def singly(self) -> Pace:
         return replace(self, is_singly=True)
 
-    def steps(
-        self, objective: Objective, point: Point, memory: Any, tuning: Tuning, step: Array, count: Array | int
-    ) -> tuple[Array, BatchMemory]:
+    def steps(self, method: Method, objective: Objective, state: Any, step: Array, count: Any) -> tuple[Array, Any]:
+        point, memory = state.point, state.memory
         # A batch is too few rows to estimate a scale from, so it takes that of them all.
         objective = replace(objective, loss=replace(objective.loss, held_scale=objective.scale(point.phi)))
         assert objective.seed is not None
@@ -82,7 +85,7 @@ class Batches(Wrapper):
 
         def update(batch: Objective, carry: tuple[Array, Any]) -> tuple[Array, Any]:
             batch = replace(batch, anchor=anchor)
-            return self.inner.step(batch, batch.at(carry[0]), carry[1], tuning)
+            return method.step(batch, batch.at(carry[0]), carry[1], state.tuning)
 
         def through_block(number: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
             block = objective.on(self.sampler.draw(rows, extent, order, first + number * ahead, ahead))
@@ -93,9 +96,6 @@ class Batches(Wrapper):
 
         phi, inner = jax.lax.fori_loop(0, (count + ahead - 1) // ahead, through_block, (point.phi, memory.inner))
         return phi, BatchMemory(inner, anchor)
-
-    def stable_rate(self, objective: Objective, given: Tuning, noise: Scalar = 0.0) -> Array:
-        return self.inner.stable_rate(objective, given, batch_noise(objective, self.sampler, self._extent(objective)))
 
     def _extent(self, objective: Objective) -> Extent:
         return objective.pool.extent or self.sampler.extent(len(objective.pool.rows.y))

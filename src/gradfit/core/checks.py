@@ -6,13 +6,14 @@ import numbers
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 
 from gradfit.limits import CROWDED, are_crowded
 
+Precision: TypeAlias = Literal["float64", "float32"] | type | np.dtype[Any]
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 _INT32_MAX = 2**31 - 1

@@ -23,7 +23,7 @@ from gradfit.core.proximal import solve_on_face
 from gradfit.core.rank import data_noise, hides_a_column, resolution, true_spread
 from gradfit.core.result import DIVERGED, Result, Status
 from gradfit.core.stopping import default_tol
-from gradfit.core.task import Recipe, Settings, Task, for_the_rows
+from gradfit.core.task import ALL_ROWS, Recipe, Settings, Task, for_the_rows
 from gradfit.core.unrolled import replayed
 
 _GROUP_VALUES = 2**18  # of the problems that vmap factors together, so that their copies stay in the cache
@@ -74,7 +74,7 @@ def solve(
     preconditioner = precondition(factor, problem.penalty, intercept)
     if data.X.dtype == jnp.float32:
         preconditioner = _checked_on_the_rows(preconditioner, factor, data, intercept)
-    pool = Pool(problem) if recipe.method.in_batches else None
+    pool = Pool(problem) if recipe.pace != ALL_ROWS else None
     if not recipe.on_rows:
         problem = factor.problem(problem.penalty, intercept)
     else:
@@ -129,7 +129,7 @@ def solve_unrolled(
         task = task._replace(problem=task.problem._replace(penalty=problem.penalty))
     theta, history = replayed(recipe, task, result, most_steps)
 
-    if recipe.precondition != "none" or recipe.method.needs_curvature(settings.tuning):
+    if recipe.precondition != "none" or recipe.needs_curvature(settings.tuning):
         # The factor has no derivative, so steps that depend on it must not seem to have one.
         unknown = zero_with_derivative(jnp.full((), jnp.nan, theta.dtype), data._replace(validation=None))
         theta, history = theta + unknown, history and _plus(history, unknown)
@@ -194,7 +194,6 @@ def _checked_on_the_rows(
         shares, rows = weights / weights.sum(), data.X - mean
         if intercept:  # the mean itself was rounded
             rows = rows - (shares * rows).sum(axis=0)
-        assert preconditioner.root is not None
         noise = data_noise(preconditioner.spread, mean, factor.resolution)
         return hides_a_column(shares**0.5 * rows, preconditioner.root, preconditioner.whitener, noise)
 

@@ -19,8 +19,8 @@ from gradfit.core.arrays import Array, Scalar, absolute, namespace, power_of_two
 class Doubled:
     """The unevaluated sum `high + low`, where `high` is that sum rounded."""
 
-    high: Array
-    low: Array
+    high: Any
+    low: Any
 
     @classmethod
     def of(cls, values: Array) -> "Doubled":

@@ -30,7 +30,6 @@ def _its_derivative(primals: tuple[Array, Any], tangents: tuple[Array, Any]) -> 
 def on_its_face(theta: Array, problem: Problem, loss: Loss, solve: Callable[[Array], Array], valid: Array) -> Array:
     """θ unchanged, but differentiable: a slope at a kink follows it, and the others keep their gradient at 0."""
     kinks = problem.penalty.kinks
-    assert kinks is not None
     slopes = theta[1:]
     at_kinks = jnp.where(slopes <= kinks.lower, kinks.lower, jnp.where(slopes >= kinks.upper, kinks.upper, 0))
     held = jnp.concatenate([jnp.zeros_like(theta[:1]), at_kinks])

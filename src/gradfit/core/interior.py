@@ -15,7 +15,7 @@ from jax.scipy.linalg import cho_solve
 from gradfit.core.arrays import Array, Scalar, epsilon, plain_norms, reciprocal
 from gradfit.core.cost import predictions
 from gradfit.core.losses import Pinball
-from gradfit.core.methods import Method, Tuning
+from gradfit.core.methods import Method, Traits, Tuning
 from gradfit.core.objective import Objective, Point
 from gradfit.core.typical import typical_size
 
@@ -56,16 +56,18 @@ class Iterate(NamedTuple):
     flat: Array  # projects onto the directions in which the optimum is free to move
 
 
+def _findings(objective: Objective, memory: tuple[Programme, Iterate]) -> dict[str, Array]:
+    (programme, iterate), rows = memory, len(objective.problem.y)
+    duals = _pinball(objective).over - iterate.slacks.room_above[:, :rows]
+    return {
+        "ties": takes_part(_basis(objective, iterate.phi.T)[1:], iterate.flat.sum(axis=0)),
+        "dual_square": (duals**2 @ programme.shares[:rows]).max(),
+    }
+
+
 class InteriorPoint(Method):
-    takes = ()
-    is_safeguarded = True
-
-    @property
-    def patience(self) -> int:
-        return 100  # after one wild row, the steps are short for a long while before the gap closes
-
-    def tune(self, objective: Objective, given: Tuning) -> Tuning:
-        return given
+    # After one wild row, the steps are short for a long while before the gap closes.
+    traits = Traits(takes=(), is_safeguarded=True, patience=100, findings=_findings)
 
     def init(self, objective: Objective, phi: Array, tuning: Tuning) -> tuple[Programme, Iterate]:
         problem, loss, basis = objective.problem, _pinball(objective), _basis(objective, phi)
@@ -114,14 +116,6 @@ class InteriorPoint(Method):
         iterate = memory[1]
         distance = objective.relative(iterate.last_step.T + (iterate.phi.T - point.phi), point.phi)
         return jnp.maximum(distance, jnp.maximum(iterate.gap, iterate.imbalance).max())
-
-    def findings(self, objective: Objective, point: Point, memory: Any) -> dict[str, Array]:
-        (programme, iterate), rows = memory, len(objective.problem.y)
-        duals = _pinball(objective).over - iterate.slacks.room_above[:, :rows]
-        return {
-            "ties": takes_part(_basis(objective, point.phi)[1:], iterate.flat.sum(axis=0)),
-            "dual_square": (duals**2 @ programme.shares[:rows]).max(),
-        }
 
 
 def takes_part(basis: Array, flat: Array) -> Array:

@@ -13,7 +13,7 @@ from gradfit.core.methods import Tuning
 from gradfit.core.objective import Objective, Point
 from gradfit.core.result import DIVERGED, RUNNING, Result, Status
 from gradfit.core.stopping import Verdict
-from gradfit.core.task import Recipe, Settings, Task
+from gradfit.core.task import ALL_ROWS, Recipe, Settings, Task
 
 
 class State(NamedTuple):
@@ -37,12 +37,12 @@ def start(recipe: Recipe, task: Task) -> State:
     else:  # without an intercept, θ₀ stays 0
         phi = objective.phi(jnp.asarray(theta0).at[0].multiply(jnp.max(task.problem.ones)))
     phi = objective.feasible(phi)
-    tuning = recipe.method.tune(objective, task.settings.tuning) if recipe.measures else task.settings.tuning
-    points = recipe.history_points
+    tuning, points = recipe.tune(objective, task.settings.tuning), recipe.history_points
+    point = Point(phi, costs=jnp.full_like(phi[0], jnp.inf), gradient=jnp.zeros_like(phi))
     return State(
         step=jnp.int32(-1),
-        point=Point(phi, costs=jnp.full_like(phi[0], jnp.inf), gradient=jnp.zeros_like(phi)),
-        memory=recipe.method.init(objective, phi, tuning),
+        point=point,
+        memory=recipe.pace.with_own_memory(recipe.method.init(objective, phi, tuning), point),
         tuning=tuning,
         verdict=stopping.before_the_start(phi, recipe.stop),
         history=history.empty(points, objective.theta(phi), task.validation is not None) if points else None,
@@ -78,7 +78,7 @@ def advance(recipe: Recipe, task: Task, state: State, until: Array, axes: tuple[
 
 def moved(recipe: Recipe, objective: Objective, state: State, step: Array, stride: Array | int = 1) -> State:
     """After these steps. The cost and the gradient are still the old ones."""
-    phi, memory = recipe.method.steps(objective, state.point, state.memory, state.tuning, step, stride)
+    phi, memory = recipe.pace.steps(recipe.method, objective, state, step, stride)
     return state._replace(point=state.point._replace(phi=phi), memory=memory)
 
 
@@ -110,18 +110,18 @@ def result(recipe: Recipe, objective: Objective, state: State) -> Result:
         status=Status(state.verdict.status),
         error=error,
         history=state.history,
-        learning_rate=None if recipe.method.schedule else state.tuning.learning_rate,
+        learning_rate=None if state.tuning.schedule else state.tuning.learning_rate,
         momentum=state.tuning.momentum,
         best_step=None if best is None else best.step,
         scale=objective.scale(point.phi),
         may_move=objective.may_move(point),
-        **recipe.method.findings(objective, point, state.memory),  # type: ignore[arg-type]
+        **(findings(objective, state.memory) if (findings := recipe.method.traits.findings) else {}),
     )
 
 
 def _stride(recipe: Recipe, objective: Objective, settings: Settings, step: Array) -> Array | int:
     """How many steps to take before the run is judged again."""
-    stride = recipe.method.stride(objective, step)
+    stride = recipe.pace.stride(objective, step)
     if isinstance(stride, int):
         return stride
     if recipe.history_points:
@@ -131,7 +131,7 @@ def _stride(recipe: Recipe, objective: Objective, settings: Settings, step: Arra
 
 
 def _turned(recipe: Recipe, objective: Objective, state: State, step: Array, stride: Array | int) -> State:
-    if recipe.method.stays_at_first:
+    if recipe.method.traits.stays_at_first and recipe.pace == ALL_ROWS and not state.tuning.schedule:
         state = moved(recipe, objective, state, step, stride)
     else:
         state = jax.lax.cond(step >= 0, lambda: moved(recipe, objective, state, step, stride), lambda: state)

@@ -44,7 +44,7 @@ class Pinball:
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Function:
-    """Any other loss. It is compiled into a program, where the numbers of those above are arguments."""
+    """Any other loss, or a schedule. It is compiled into a program, where the numbers of those above are arguments."""
 
     function: Callable[..., Array]
 
@@ -114,6 +114,9 @@ LOSSES = {
     "huber": Loss(Huber(HUBER_THRESHOLD), is_convex=True, estimates_scale=True),
     "absolute": Loss(Pinball(over=1.0, under=1.0), is_convex=True),
 }
+
+
+WITH_NO_SCALE = Pinball(HUBER_THRESHOLD, HUBER_THRESHOLD)  # what is left of "huber" when σ is 0
 
 
 def huber(threshold: float) -> Huber:

@@ -1,173 +1,114 @@
 """The ways to take a step. To add one, write a `Method` and name it in `METHODS`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import jax.numpy as jnp
 
-from gradfit.core.arrays import Array, Scalar, next_count, reciprocal
-from gradfit.core.curvature import Curvature, measure
+from gradfit.core.arrays import Array, next_count, reciprocal
+from gradfit.core.curvature import Curvature
+from gradfit.core.losses import Function
 from gradfit.core.objective import Objective, Point
 from gradfit.core.optax_update import optax, schedule_free_part, updated
 from gradfit.core.start import Start, at_the_mean, at_zero
-from gradfit.protocols import Optimizer, Schedule
 
 DescentName: TypeAlias = Literal["auto", "gd", "momentum", "nesterov", "cg", "adam", "lbfgs", "sgd", "svrg"]
+Schedule: TypeAlias = Callable[[Any], Any]  # the step's number → the learning rate
+
+_ADAM_RATE = 0.1  # Adam steps about this far, and preconditioning puts the answer about 1 away
+
+
+class Optimizer(Protocol):
+    """An optax transformation, such as `optax.adam(0.1)`. Without this, a checker would accept anything."""
+
+    @property
+    def init(self) -> Callable[..., Any]: ...
+
+    @property
+    def update(self) -> Callable[..., Any]: ...
 
 
 class Tuning(NamedTuple):
     """A method's constants. The user gives some, and `Method.tune` fills in those that it needs."""
 
-    learning_rate: Array | None = None
-    momentum: Array | None = None
-    first_averaged: Array | None = None  # the first update that counts in the mean
-    curvature: Curvature | None = None
+    learning_rate: Any = None
+    schedule: Function | None = None  # in place of that rate
+    momentum: Any = None
+    first_averaged: Any = None  # the first update that counts in the mean
+    curvature: Curvature | None = None  # only where a constant was left out
     stable_rate: Array | None = None  # only where a higher rate is certain to diverge
-    hessian: Array | None = None  # of the squared loss, for the proximal methods
-    curvature_bound: Array | None = None
+    epsilon: Any = None  # Adam's
+    hessian: Any = None  # of the squared loss, for the proximal methods
+    curvature_bound: Any = None
+
+
+class Traits(NamedTuple):
+    """What others may rely on. The defaults are safe for any method."""
+
+    takes: tuple[str, ...] = ("learning_rate", "batch_size", "average")  # the options that apply to it
+    needs_quadratic: bool = False
+    is_linear: bool = False  # in the gradients, so that the stable rate is exact
+    looks_ahead: bool = False  # as Nesterov's momentum does
+    stays_at_first: bool = False  # whether a step on the loop's first turn, with no gradient, leaves φ where it is
+    is_safeguarded: bool = False  # so that a rising cost is no sign of divergence
+    may_hold_back: bool = False  # its first updates, or any of them
+    estimates_error: bool = False  # until asked for it exactly, on a point that is evaluated afresh
+    treats_entries_alike: bool = True  # so that more columns of zeros change no step
+    patience: int = 20  # epochs without a gain before a run at gradfit's own rate has stalled
+    start: Start = at_zero  # of such a run
+    findings: Callable[[Objective, Any], dict[str, Any]] | None = None  # more fields of the result, from the memory
 
 
 @dataclass(frozen=True)
 class Method:
     """All that the loop knows of an optimizer. It is compiled in, so its numbers travel apart, as a `Tuning`."""
 
-    chooses_rate: bool = True
-    schedule: Schedule | None = None
-    in_batches: bool = False
-
-    takes: ClassVar[tuple[str, ...]] = ("learning_rate", "batch_size", "average")  # the options that apply to it
-    needs_quadratic: ClassVar[bool] = False
-    is_linear: ClassVar[bool] = False  # in the gradients, so that `stable_rate` is exact
-    is_safeguarded: ClassVar[bool] = False  # so that a rising cost is no sign of divergence
-    estimates_error: ClassVar[bool] = False  # until asked for it exactly, on a point that is evaluated afresh
-    treats_entries_alike: ClassVar[bool] = True  # so that more columns of zeros change no step
+    traits = Traits()
 
     def tune(self, objective: Objective, given: Tuning) -> Tuning:
-        tuning = self.constants(given._replace(curvature=measure(objective)))
-        if self.is_linear and objective.loss.is_quadratic and given.learning_rate is not None:
-            return tuning._replace(stable_rate=self.stable_rate(objective, given))
-        return tuning
-
-    def constants(self, given: Tuning) -> Tuning:
-        """What was left out, from the curvature."""
+        """With the constants that were left out."""
         return given
-
-    def needs_curvature(self, given: Tuning) -> bool:
-        """Whether a constant was left out, and so comes from the data."""
-        return self.chooses_rate and "learning_rate" in self.takes
 
     def init(self, objective: Objective, phi: Array, tuning: Tuning) -> Any:
         """The method's memory before its first step."""
-        raise NotImplementedError
+        return None
 
     def step(self, objective: Objective, point: Point, memory: Any, tuning: Tuning) -> tuple[Array, Any]:
         """The next φ and the next memory."""
         raise NotImplementedError
 
-    def steps(
-        self, objective: Objective, point: Point, memory: Any, tuning: Tuning, step: Array, count: Array | int
-    ) -> tuple[Array, Any]:
-        """`count` steps from this one on, which is at most the `stride`."""
-        return self.step(objective, point, memory, tuning)
-
-    def stride(self, objective: Objective, step: Array) -> Array | int:
-        """The most steps that it would take before the run is judged again."""
-        return 1
-
-    def steps_per_epoch(self, objective: Objective) -> Array | int:
-        return 1
-
-    def singly(self) -> "Method":
-        """The same steps with a stride of 1, in loops of fixed length, which reverse mode can differentiate."""
-        return self
-
     def evaluate(self, objective: Objective, phi: Array, memory: Any) -> Point:
+        """The cost and the gradient, which the step may have left in the memory."""
         return objective.at(phi)
 
     def error(self, objective: Objective, point: Point, memory: Any, tuning: Tuning, exactly: bool) -> Array:
         """The relative error in θ."""
         return objective.error(point.phi, point.gradient, exactly)
 
-    def findings(self, objective: Objective, point: Point, memory: Any) -> dict[str, Array]:
-        """Any fields of the `Result` that only this method can fill."""
-        return {}
-
-    def stable_rate(self, objective: Objective, given: Tuning, noise: Scalar = 0.0) -> Array:
-        """The rate above which plain descent diverges on a quadratic. `noise` is the curvature that batches add."""
-        return 2 / (measure(objective).greatest + noise)
-
-    @property
-    def stays_at_first(self) -> bool:
-        """Whether a step on the loop's first turn, whose gradient is zero, would leave φ where it is."""
-        return self.is_linear and not self.schedule
-
-    @property
-    def default_start(self) -> Start:
-        return at_zero
-
-    @property
-    def patience(self) -> int:
-        """Epochs without a gain before a run that chose its own rate has stalled."""
-        return 20
-
-    @property
-    def may_warm_up(self) -> bool:
-        return self.schedule is not None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Wrapper(Method):
-    """A method built around another, whose constants and habits it shares."""
-
-    inner: Method
-
-    def constants(self, given: Tuning) -> Tuning:
-        return self.inner.constants(given)
-
-    def needs_curvature(self, given: Tuning) -> bool:
-        return self.inner.needs_curvature(given)
-
-    def stable_rate(self, objective: Objective, given: Tuning, noise: Scalar = 0.0) -> Array:
-        return self.inner.stable_rate(objective, given, noise)
-
-    @property
-    def treats_entries_alike(self) -> bool:  # type: ignore[override]
-        return self.inner.treats_entries_alike
-
-    @property
-    def default_start(self) -> Start:
-        return self.inner.default_start
-
-    @property
-    def patience(self) -> int:
-        return self.inner.patience
-
-    @property
-    def may_warm_up(self) -> bool:
-        return self.inner.may_warm_up
-
 
 class GradientDescent(Method):
     """θ ← θ − α∇J."""
 
-    is_linear = True
+    traits = Traits(is_linear=True, stays_at_first=True)
 
     def step(self, objective: Objective, point: Point, count: Any, tuning: Tuning) -> tuple[Array, Any]:
-        alpha = self.rate(count, tuning, point.phi)
-        return point.phi - alpha * point.gradient, next_count(count) if self.schedule else None
-
-    def rate(self, count: Any, tuning: Tuning, phi: Array) -> Array:
-        return jnp.asarray(self.schedule(count) if self.schedule else tuning.learning_rate, phi.dtype)
+        alpha = rate_at(count, tuning, point.phi)
+        return point.phi - alpha * point.gradient, tuning.schedule and next_count(count)
 
     def init(self, objective: Objective, phi: Array, tuning: Tuning) -> Any:
-        return jnp.int32(0) if self.schedule else None
+        return tuning.schedule and jnp.int32(0)
 
-    def constants(self, given: Tuning) -> Tuning:
-        if not self.chooses_rate or given.curvature is None:
+    def tune(self, objective: Objective, given: Tuning) -> Tuning:
+        if given.curvature is None:
             return given
         least, greatest = given.curvature
         # 2 / (L + μ) is the best rate, but as μ vanishes it nears the unstable 2 / L. So stop at about 1.9 / L.
         return given._replace(learning_rate=2 / (greatest + jnp.maximum(least, greatest / 20)))
+
+
+def rate_at(count: Any, tuning: Tuning, phi: Array) -> Array:
+    return jnp.asarray(tuning.schedule(count) if tuning.schedule else tuning.learning_rate, phi.dtype)
 
 
 class _Optax(Method):
@@ -185,98 +126,64 @@ class _Optax(Method):
 class Momentum(_Optax):
     """The heavy ball (Polyak, 1964). Left out, the rate is 1 / L, and the momentum damps μ's direction critically."""
 
-    takes = ("learning_rate", "momentum", "batch_size", "average")
-    is_linear = True
-    nesterov: ClassVar[bool] = False
+    traits = GradientDescent.traits._replace(takes=("learning_rate", "momentum", "batch_size", "average"))
 
     def transformation(self, tuning: Tuning) -> Optimizer:
-        rate: Any = self.schedule or tuning.learning_rate
-        return optax().sgd(rate, tuning.momentum, nesterov=self.nesterov)
+        return optax().sgd(tuning.schedule or tuning.learning_rate, tuning.momentum, self.traits.looks_ahead)
 
-    def constants(self, given: Tuning) -> Tuning:
-        assert given.curvature is not None
+    def tune(self, objective: Objective, given: Tuning) -> Tuning:
+        if given.curvature is None:
+            return given
         rate = 1 / given.curvature.greatest if given.learning_rate is None else given.learning_rate
-        if given.momentum is not None:
-            return given._replace(learning_rate=rate)
         slowest = jnp.sqrt(jnp.minimum(given.curvature.least * rate, 1))
-        momentum = (1 - slowest) / (1 + slowest) if self.nesterov else (1 - slowest) ** 2
-        return given._replace(learning_rate=rate, momentum=momentum)
-
-    def needs_curvature(self, given: Tuning) -> bool:
-        return self.chooses_rate or given.momentum is None
-
-    def stable_rate(self, objective: Objective, given: Tuning, noise: Scalar = 0.0) -> Array:
-        curvature = measure(objective)
-        rate = 2 / (curvature.greatest + noise)
-        # A momentum left out depends on the rate in turn. Each round at least halves the gap between the two.
-        for _ in range(12 if given.momentum is None else 1):
-            beta = self.constants(given._replace(learning_rate=rate, curvature=curvature)).momentum
-            assert beta is not None
-            overshoot = 1 + 2 * beta if self.nesterov else 1
-            rate = 2 / (curvature.greatest * overshoot / (1 + beta) + noise / (1 - beta))
-        return rate
+        momentum = (1 - slowest) / (1 + slowest) if self.traits.looks_ahead else (1 - slowest) ** 2
+        return given._replace(learning_rate=rate, momentum=momentum if given.momentum is None else given.momentum)
 
 
 class Nesterov(Momentum):
     """Momentum that looks ahead (Nesterov, 1983), in optax's form: φ is the point ahead, with its gradient."""
 
-    nesterov = True
+    traits = Momentum.traits._replace(looks_ahead=True)
 
 
 class Adam(_Optax):
-    """Kingma and Ba, 2015."""
+    """Kingma and Ba, 2015. Its steps are too short to cross a large offset, and it is slow to return from too far."""
 
-    rate: ClassVar[float] = 0.1  # Adam steps about this far, and preconditioning puts the answer about 1 away
-    eps_root: ClassVar[float] = 1e-36  # too small to change a step, but the root of 0 has no derivative
+    traits = Traits(start=at_the_mean, patience=500)
 
     def transformation(self, tuning: Tuning) -> Optimizer:
-        if not self.chooses_rate or tuning.curvature is None:
-            rate: Any = self.schedule or tuning.learning_rate
-            return optax().adam(rate, eps_root=self.eps_root)
+        rate, epsilon = tuning.schedule or tuning.learning_rate, 1e-8 if tuning.epsilon is None else tuning.epsilon
+        return optax().adam(rate, eps=epsilon, eps_root=1e-36)  # which changes no step, but √0 has no derivative
+
+    def tune(self, objective: Objective, given: Tuning) -> Tuning:
+        if given.curvature is None:
+            return given
         # As gradients vanish, Adam becomes momentum at the rate α / ε. That is stable at 10 / L, or 1 / L in batches.
-        final_rate = (1 if self.in_batches else 10) / tuning.curvature.greatest
-        return optax().adam(self.rate, eps=self.rate / final_rate, eps_root=self.eps_root)
-
-    def constants(self, given: Tuning) -> Tuning:
-        return given._replace(learning_rate=jnp.array(self.rate)) if self.chooses_rate else given
-
-    @property
-    def default_start(self) -> Start:
-        return at_the_mean if self.chooses_rate else at_zero  # its steps are too short to cross a large offset
-
-    @property
-    def patience(self) -> int:
-        return 500  # it overshoots, and takes hundreds of steps to come back
+        final_rate = (10 if objective.seed is None else 1) / given.curvature.greatest
+        return given._replace(learning_rate=jnp.array(_ADAM_RATE), epsilon=_ADAM_RATE / final_rate)
 
 
 class LBFGS(_Optax):
     """Limited-memory BFGS (Liu and Nocedal, 1989), with optax's line search."""
 
-    takes = ()
+    traits = Traits(takes=())
 
     def transformation(self, tuning: Tuning) -> Optimizer:
         return optax().lbfgs()
 
-    def tune(self, objective: Objective, given: Tuning) -> Tuning:
-        return given
 
-
-@dataclass(frozen=True, kw_only=True)
-class UsersOptax(_Optax):
-    """Any optax transformation."""
+@dataclass(frozen=True)
+class UsersOptax(Method):
+    """Any optax transformation. It may add noise to each entry, or average over them."""
 
     given: Optimizer
 
-    takes = ("batch_size", "average")
-    treats_entries_alike = False  # it may add noise to each entry, or average over them
-
-    def transformation(self, tuning: Tuning) -> Optimizer:
-        return self.given
+    traits = Traits(takes=("batch_size", "average"), may_hold_back=True, treats_entries_alike=False)
 
     def init(self, objective: Objective, phi: Array, tuning: Tuning) -> Any:
         """A schedule-free optimizer is judged at one point and takes its gradients at another, kept here."""
         state = self.given.init(phi)
-        return state, None if schedule_free_part(state) is None else phi
+        return state, schedule_free_part(state) and phi
 
     def step(self, objective: Objective, point: Point, memory: Any, tuning: Tuning) -> tuple[Array, Any]:
         state, ahead = memory
@@ -284,13 +191,6 @@ class UsersOptax(_Optax):
         if ahead is None:
             return phi, (state, None)
         return optax().contrib.schedule_free_eval_params(schedule_free_part(state), phi), (state, phi)
-
-    def tune(self, objective: Objective, given: Tuning) -> Tuning:
-        return given
-
-    @property
-    def may_warm_up(self) -> bool:
-        return True
 
 
 class ConjugateMemory(NamedTuple):
@@ -306,12 +206,7 @@ class ConjugateMemory(NamedTuple):
 class ConjugateGradients(Method):
     """Hestenes and Stiefel, 1952, at one Hessian product a step."""
 
-    takes = ()
-    needs_quadratic = True
-    estimates_error = True  # its gradient is a recurrence, which may drift
-
-    def tune(self, objective: Objective, given: Tuning) -> Tuning:
-        return given
+    traits = Traits(takes=(), needs_quadratic=True, estimates_error=True)  # its gradient is a recurrence, which drifts
 
     def init(self, objective: Objective, phi: Array, tuning: Tuning) -> ConjugateMemory:
         zero = jnp.zeros_like(phi[0])

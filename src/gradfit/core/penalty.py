@@ -41,7 +41,7 @@ class Penalty(NamedTuple):
     """(l2/2)·‖θ₁…θₙ‖² (Hoerl and Kennard, 1970), and perhaps kinks."""
 
     l2: Scalar = 0.0  # or (n, 1)
-    kinks: Kinks | None = None
+    kinks: Any = None  # `Kinks`, if it has any
 
     def cost(self, theta: Array) -> Array:
         """For each target."""

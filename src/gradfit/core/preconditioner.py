@@ -1,7 +1,7 @@
 """What is known of the squared loss's bowl: enough to precondition any descent, and to tell its error."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -27,9 +27,9 @@ class Preconditioner(NamedTuple):
     mean: Array  # (n,): of X; zeros without an intercept
     spread: Array  # (n,): the square root of H's diagonal
     y_scale: Array  # (k,): the size of each target; never zero
-    root: Array | None  # (r, n), with root.T @ root = H
+    root: Any  # (r, n), with root.T @ root = H
     whitener: Array  # (n, r), with whitener @ whitener.T = H⁺
-    optimum: Array | None  # (r + 1, k): the factor's own, in whitened coordinates
+    optimum: Any  # (r + 1, k): the factor's own, in whitened coordinates
     undetermined: Array  # (n + 1,): the parameters that the data doesn't pin down
     amplification: Scalar  # about H's condition number
     rounding: Scalar  # the relative error in H
@@ -54,7 +54,6 @@ class Preconditioner(NamedTuple):
     def phi(self, theta: Array, coordinates: Coordinates) -> Array:
         """The inverse of `coordinates.theta`, apart from flat directions."""
         inverse = reciprocal(coordinates.basis) if coordinates.basis.ndim == 1 else self.root
-        assert inverse is not None
         return namespace(theta).concatenate([theta[:1] + coordinates.shift @ theta[1:], times(inverse, theta[1:])])
 
     def newton_step(self, theta_gradient: Array) -> Array:
@@ -130,7 +129,6 @@ def noise_under(penalty: Penalty, spread: Array, mean: Array, resolution: Scalar
 def face_of(factor: Factor, penalty: Penalty, intercept: bool, theta: Array, may_move: Array) -> Face:
     """The rank and the conditioning of the columns that may move, for the worst target."""
     xp, n, kinks = namespace(factor.triangle, may_move), factor.features, penalty.kinks
-    assert kinks is not None
 
     def of_target(may_move: Array) -> tuple[Array, Array]:
         undetermined = xp.zeros(n + 1, bool)

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from gradfit.core import faces
 from gradfit.core.arrays import Array, epsilon
-from gradfit.core.curvature import greatest_second_derivative, measure
+from gradfit.core.curvature import greatest_second_derivative
 from gradfit.core.losses import SQUARED
 from gradfit.core.matrices import Sparse
-from gradfit.core.methods import GradientDescent, Method, Tuning
+from gradfit.core.methods import GradientDescent, Method, Traits, Tuning, rate_at
 from gradfit.core.objective import Objective, Point
 from gradfit.core.start import at_zero
 
@@ -35,7 +35,6 @@ class _Proximal(Method):
     def error(self, objective: Objective, point: Point, memory: Any, tuning: Tuning, exactly: bool) -> Array:
         if exactly:
             return objective.relative(_proposal(objective, point, tuning, True).distance, point.phi)
-        assert tuning.curvature_bound is not None
         rate = 1 / tuning.curvature_bound  # one such step covers only part of the distance
         return objective.relative(
             point.phi - objective.kinks.proximal(point.phi - rate * point.gradient, rate), point.phi
@@ -45,17 +44,15 @@ class _Proximal(Method):
 class ProximalGradient(_Proximal, GradientDescent):
     """ISTA: θ ← prox(θ − α∇J)."""
 
-    takes = ("learning_rate",)
-    is_linear = False
-    estimates_error = True
+    traits = Traits(takes=("learning_rate",), estimates_error=True)
 
     def tune(self, objective: Objective, given: Tuning) -> Tuning:
         tuning = super().tune(objective, given)
-        return tuning._replace(learning_rate=1 / measure(objective).greatest) if self.chooses_rate else tuning
+        return tuning._replace(learning_rate=1 / given.curvature.greatest) if given.curvature else tuning
 
     def step(self, objective: Objective, point: Point, count: Any, tuning: Tuning) -> tuple[Array, Any]:
         phi, next_count = GradientDescent.step(self, objective, point, count, tuning)
-        return objective.kinks.proximal(phi, self.rate(count, tuning, phi)), next_count
+        return objective.kinks.proximal(phi, rate_at(count, tuning, phi)), next_count
 
 
 class AcceleratedMemory(NamedTuple):
@@ -85,16 +82,12 @@ class NewtonMemory(NamedTuple):
 class ProximalNewton(_Proximal):
     """Proximal steps find which slopes are zero or at a bound, and Newton steps fit the others."""
 
-    takes = ()
+    traits = Traits(takes=(), stays_at_first=True)
 
     def init(self, objective: Objective, phi: Array, tuning: Tuning) -> NewtonMemory:
         """A proposal to stay, so that proposing is compiled once."""
         stay = faces.Proposal(phi, phi, distance=jnp.full_like(phi, jnp.inf), is_whole=jnp.ones(phi.shape[1], bool))
         return NewtonMemory(objective.at(phi), stay)
-
-    @property
-    def stays_at_first(self) -> bool:
-        return True
 
     def step(self, objective: Objective, point: Point, memory: Any, tuning: Tuning) -> tuple[Array, NewtonMemory]:
         proposal = memory.proposal
@@ -142,8 +135,6 @@ def _for_each_target(
         phi, own_gradient, cost, own_kinks, *others = jax.tree.map(
             lambda values: values[..., index], (point.phi, gradient, point.costs, kinks, *more)
         )
-        assert tuning.hessian is not None
-        assert tuning.curvature_bound is not None
         hessian = tuning.hessian
         if own_hessians is not None:
             hessian = own_hessians[index] + epsilon(phi) ** _LEAST_CURVATURE * hessian

@@ -1,7 +1,7 @@
 """How a descent ended, as values that can pass through `jit` and `vmap`."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import jax
 import numpy as np
@@ -63,7 +63,7 @@ class Result(NamedTuple):
     cost: Array
     steps: Array
     status: Status
-    error: Array
+    error: Any
     history: History | None
     learning_rate: Array | None = None  # as given or chosen; None if the method has no constant one
     momentum: Array | None = None

@@ -34,7 +34,7 @@ class Sampler:
     drops_rest: bool  # whether an epoch leaves out the rows that don't fill a batch
 
     def extent(self, rows: int) -> Extent:
-        return Extent(rows, min(self.batch_size or min(DEFAULT_BATCH, math.ceil(rows / 4)), rows), _side(rows))
+        return Extent(rows, min(self.batch_size or usual_batch(rows), rows), _side(rows))
 
     def slots(self, most_rows: int) -> int:
         """In each batch. One with fewer rows is filled with rows of no weight, so that all have one shape."""
@@ -82,6 +82,10 @@ class Sampler:
             weights=weights,
             total_weight=problem.total_weight * (size / jnp.asarray(rows, dtype)),
         )
+
+
+def usual_batch(rows: int) -> int:
+    return min(DEFAULT_BATCH, math.ceil(rows / 4))
 
 
 def permutation(key: jax.Array, extent: Extent, most_rows: int) -> Order:

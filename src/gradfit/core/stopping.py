@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from gradfit.core import validation
 from gradfit.core.arrays import Array, Scalar, absolute
-from gradfit.core.methods import Method, Tuning
+from gradfit.core.methods import Tuning
 from gradfit.core.objective import Objective, Point
 from gradfit.core.result import CONVERGED, COST_CHANGE, DIVERGED, MAX_STEPS, RUNNING, STALLED, VALIDATION
 from gradfit.core.task import Recipe, Settings, StopName
@@ -67,7 +67,8 @@ def judge(
     before: Verdict,
 ) -> tuple[Point, Verdict]:
     """The verdict on this point. If that needed the point to be evaluated afresh, the fresh one comes back."""
-    method, tol = recipe.method, settings.tol
+    method, traits, tol = recipe.method, recipe.method.traits, settings.tol
+    may_hold_back = traits.may_hold_back or tuning.schedule is not None
 
     def with_error(point: Point, exactly: bool) -> tuple[Point, Array]:
         if not recipe.measures:
@@ -84,14 +85,16 @@ def judge(
     change = absolute(objective.cost(point.costs - previous.costs))
     # An optimizer may hold its updates back. A step that changed nothing is then no evidence.
     is_idle: Array | bool = False
-    if method.may_warm_up:
+    if may_hold_back:
         is_idle = (change == 0) & (point.gradient == previous.gradient).all() & (error >= default_tol(tol.dtype))
-    settled = recipe.stop == "cost_change" and (tol > 0) & _has_settled(method, tol, change, error, before, is_idle)
+    settled: Array | bool = recipe.stop == "cost_change" and (tol > 0) & (change <= tol)  # the textbook's rule
+    if may_hold_back:  # in a warm-up the cost also changes little, but more with each step
+        settled &= ((change < before.cost_change) & jnp.logical_not(is_idle)) | (error < default_tol(tol.dtype))
     # A rate that the user chose gets all of its steps: a schedule may yet change its fortunes.
-    patience = float(method.patience) * method.steps_per_epoch(objective) + before.last_gain // 2
-    stalled = method.chooses_rate and recipe.stop != "validation" and (tol > 0) & (step - before.last_gain > patience)
+    patience = float(traits.patience) * recipe.pace.steps_per_epoch(objective) + before.last_gain // 2
+    stalled = recipe.chooses_rate and recipe.stop != "validation" and (tol > 0) & (step - before.last_gain > patience)
     exhausted = step >= settings.max_steps
-    if method.estimates_error or not objective.loss.is_quadratic:  # the error was only an estimate
+    if traits.estimates_error or not objective.loss.is_quadratic:  # the error was only an estimate
         is_ending = has_converged(error) | settled | stalled | exhausted
         estimate = (point, error)
         point, error = jax.lax.cond(is_ending, lambda: with_error(objective.at(point.phi), True), lambda: estimate)
@@ -99,7 +102,7 @@ def judge(
     least_fall = 0.0 if objective.loss.is_quadratic else jnp.where(jnp.isinf(error), CRAWL, 0)
     verdict = _remembering(before, step, point, previous, error, change, least_fall, is_idle)
     if recipe.measures or recipe.on_rows:
-        diverged = _has_diverged(method, objective, tuning, point, verdict, exhausted)
+        diverged = _has_diverged(recipe, objective, tuning, point, verdict, exhausted)
     else:  # the costs are worked out afterwards
         diverged = ~jnp.isfinite(point.phi.sum())
     if not objective.loss.is_quadratic:
@@ -123,16 +126,6 @@ def judge(
     ):
         status = jnp.where(holds, ending, status)
     return point, verdict._replace(status=status, error=error)
-
-
-def _has_settled(
-    method: Method, tol: Array, change: Array, error: Array, before: Verdict, is_idle: Array | bool
-) -> Array:
-    """The textbook's rule. In a warm-up the cost also changes little, but more with each step."""
-    if not method.may_warm_up:
-        return change <= tol
-    is_slowing = (change < before.cost_change) & jnp.logical_not(is_idle)
-    return (change <= tol) & (is_slowing | (error < default_tol(tol.dtype)))
 
 
 def _remembering(
@@ -159,11 +152,13 @@ def _remembering(
 
 
 def _has_diverged(
-    method: Method, objective: Objective, tuning: Tuning, point: Point, verdict: Verdict, exhausted: Array
+    recipe: Recipe, objective: Objective, tuning: Tuning, point: Point, verdict: Verdict, exhausted: Array
 ) -> Array:
     cost = point.costs.sum()
     overflowed = ~jnp.isfinite(cost + point.phi.sum())
-    if method.is_safeguarded or (method.chooses_rate and objective.loss.is_quadratic):  # stable by construction
+    if recipe.method.traits.is_safeguarded or (
+        recipe.chooses_rate and objective.loss.is_quadratic
+    ):  # stable by construction
         return overflowed
     if tuning.stable_rate is not None and tuning.learning_rate is not None:
         # The outcome is certain, but run on a little, so that the path shows it.

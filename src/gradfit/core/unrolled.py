@@ -19,7 +19,7 @@ Carry = TypeVar("Carry")
 
 def replayed(recipe: Recipe, task: Task, result: Result, most_steps: int) -> tuple[Array, History | None]:
     """The θ and the history of a finished run, as differentiable functions of the task."""
-    recipe = recipe._replace(method=recipe.method.singly())
+    recipe = recipe._replace(pace=recipe.pace.singly())
     objective = task.objective(recipe)
 
     def evaluated(state: State, step: Array) -> State:

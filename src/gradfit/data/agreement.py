@@ -28,20 +28,6 @@ _OWN = (
 _TRIAL_STEPS = 10_000  # far enough to see most schedules decay
 
 
-def require_same(descriptions: list[dict[str, Any]]) -> None:
-    first: dict[str, tuple[int, Any]] = {}  # option → the first process that has a say in it, and its value
-    for process, description in enumerate(descriptions):
-        for name, value in description.items():
-            other, expected = first.setdefault(name, (process, value))
-            if isinstance(value, list) and isinstance(expected, list):  # two trials; machines may round differently
-                is_same = np.allclose(value, expected, rtol=1e-6, atol=0, equal_nan=True)
-            else:
-                is_same = value == expected
-            if not is_same:
-                shown = f" ({expected} and {value})" if isinstance(value, str) and isinstance(expected, str) else ""
-                raise ValueError(f"{name} differs between processes {other} and {process}{shown}; give all the same")
-
-
 def described(given: Mapping[str, Any], more: Mapping[str, Any], has_rows: bool) -> dict[str, Any]:
     """The options that decide the model, in a form that is equal wherever they mean the same."""
     options = Options.of(given)

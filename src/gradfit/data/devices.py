@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,16 @@ from gradfit.programs import compiled
 CUDA_INSTALL = 'pip install ".[cuda]"'
 # Up to here a CPU factors the covariance, or takes a compressed step, sooner than a GPU can be asked and heard from.
 MOST_HOST_COLUMNS = 512
+
+
+class JaxDevice(Protocol):
+    """One of `jax.devices()`."""
+
+    @property
+    def platform(self) -> str: ...
+
+
+Device: TypeAlias = Literal["cpu", "gpu"] | JaxDevice
 
 
 def find_device(device: Any) -> Any:

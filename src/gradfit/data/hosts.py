@@ -3,7 +3,7 @@
 import itertools
 import json
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -11,10 +11,8 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
 from gradfit.core.jax_settings import own_settings
-from gradfit.data.agreement import described, require_same
 from gradfit.data.compressed import Compressed
 from gradfit.data.sources import merged
-from gradfit.options import Options
 
 Mergeable = TypeVar("Mergeable")  # as `Compressed` is: with `+`, `to_bytes` and `from_bytes`
 
@@ -60,21 +58,11 @@ def fail_everywhere(error: Exception) -> None:
         raise error
 
     with own_settings():  # as in the others' `fit`; without 64 bits this one's messages would have another size
-        merged_across_hosts(failing(), {})
-
-
-def refuse_unshared(options: Options, takes_passes: bool = False) -> None:
-    if options.needs_rows and not takes_passes:
-        raise ValueError("a distributed fit exchanges compressed data, so it takes no option that needs the rows")
-    if options.validation is not None or options.resume is not None:
-        raise ValueError("a distributed fit takes neither validation nor resume")
+        merged_across_hosts(failing(), Compressed)
 
 
 def merged_across_hosts(
-    parts: Iterator[Mergeable],
-    options: Mapping[str, Any],
-    kind: Any = Compressed,
-    more: Mapping[str, Any] | None = None,
+    parts: Iterator[Mergeable], kind: Any, described: Callable[[bool], dict[str, Any]] = lambda has_rows: {}
 ) -> Mergeable:
     """Every process's rows, merged in the same order everywhere. If one fails or options differ, all raise.
 
@@ -97,14 +85,28 @@ def merged_across_hosts(
         if (states == _FAILED).any():
             break
         if turn == 0:  # by now each process has found its own options valid
-            description = json.dumps(described(options, more or {}, has_rows=own is not None))
-            require_same([json.loads(data) for data in _gather_bytes(description.encode())])
+            description = json.dumps(described(own is not None))
+            _require_same([json.loads(data) for data in _gather_bytes(description.encode())])
         if (states == _DONE).all():
             break
     payloads = _gather_bytes(payload)
     for process in np.flatnonzero(states == _FAILED):
         raise ValueError(f"process {process}: {payloads[process].decode()}") from failure
     return merged(kind.from_bytes(data) for data in payloads if data)
+
+
+def _require_same(descriptions: list[dict[str, Any]]) -> None:
+    first: dict[str, tuple[int, Any]] = {}  # option → the first process that has a say in it, and its value
+    for process, description in enumerate(descriptions):
+        for name, value in description.items():
+            other, expected = first.setdefault(name, (process, value))
+            if isinstance(value, list) and isinstance(expected, list):  # two trials; machines may round differently
+                is_same = np.allclose(value, expected, rtol=1e-6, atol=0, equal_nan=True)
+            else:
+                is_same = value == expected
+            if not is_same:
+                shown = f" ({expected} and {value})" if isinstance(value, str) and isinstance(expected, str) else ""
+                raise ValueError(f"{name} differs between processes {other} and {process}{shown}; give all the same")
 
 
 def _gather_bytes(payload: bytes) -> list[bytes]:

@@ -1,14 +1,18 @@
-"""Further passes over all the rows, wherever they are: in memory, in a stream, or spread over processes."""
+"""The one interface that a solver has to its data: in memory, in a stream, compressed, or spread over processes."""
 
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from gradfit.core.sampling import DEFAULT_BATCH
 from gradfit.data.compressed import Compressed
-from gradfit.data.rows import Rows
+from gradfit.data.compression import compress_chunk
+from gradfit.data.rows import Rows, is_sparse
+from gradfit.data.schema import NO_TERMS
 from gradfit.data.sources import merged
 from gradfit.data.streams import Stream, in_background
 
@@ -22,9 +26,6 @@ class Subset(NamedTuple):
     values: np.ndarray  # [X y]
     weights: np.ndarray  # (rows,)
     is_whole: bool = True
-
-    def as_rows(self) -> Rows:
-        return Rows(self.values[:, :-1], self.values[:, -1:], self.weights[:, None])
 
     def within(self, most: int) -> "Subset":
         """Equal rows are merged first, since counts and indicators repeat."""
@@ -75,15 +76,65 @@ class Found:
         return cls(sums, Subset(subset[0], subset[1], bool(subset[2])) if subset else None, int(most))
 
 
-@dataclass(frozen=True)
-class Passes:
-    """Over the rows of one target, which `whole` has compressed."""
+class Shape(NamedTuple):
+    """All that the choice of route may know of the data. A stream's is that of its first rows."""
 
-    data: Rows | Stream | None  # this process's
-    whole: Compressed
-    is_distributed: bool
-    progress: bool | None
-    target: int = 0
+    kind: Literal["dense", "sparse", "device", "compressed", "stream"]  # "dense" is an array in host memory
+    rows: int  # of positive weight
+    features: int
+    nonzeros: int = 0  # of a sparse matrix
+    length: int = 0  # with the rows of no weight
+    is_exact: bool = False  # whether compressed rows came from QR
+    is_rereadable: bool = True
+    is_uneven: bool = False  # whether a stream has levels or weights
+
+
+@dataclass(frozen=True)
+class Source:
+    data: Any  # this process's rows or stream; None if they can't be read again
+    whole: Any = None  # all the rows compressed, where they have been
+    is_distributed: bool = False
+    progress: bool | None = None
+    target: int = 0  # that a pass sees
+
+    @classmethod
+    def of(cls, data: Rows | Compressed) -> "Source":
+        return cls(data) if isinstance(data, Rows) else cls(None, data)
+
+    @property
+    def again(self) -> Rows | Stream | None:
+        """All the rows, if this process can read them again."""
+        return None if self.is_distributed else self.data
+
+    @property
+    def in_memory(self) -> Rows | None:
+        return self.again if isinstance(self.again, Rows) else None
+
+    @property
+    def described(self) -> Rows | Compressed:
+        """Which has the columns' names, and what was left out."""
+        return self.whole or self.data
+
+    @cached_property
+    def shape(self) -> Shape:
+        """It also refuses what no route can fit."""
+        data, whole = self.data, self.whole
+        if whole:
+            require_terms(whole)
+            return Shape("compressed", whole.rows, whole.features, is_exact=not whole.rounding)
+        if isinstance(data, Stream):
+            first = (head := data.head(4 * DEFAULT_BATCH))[0]
+            has_levels = first.schema is not None and any(column.kind == "text" for column in first.schema.features)
+            is_uneven, length = has_levels or first.weights is not None, sum(map(len, head))
+            return Shape("stream", first.used, first.features, 0, length, False, data.rereadable, is_uneven)
+        if not data.used:
+            raise ValueError("every weight is zero" if len(data) else "there are no rows to fit")
+        if is_sparse(data.X):
+            return Shape("sparse", data.used, data.features, data.X.nnz, len(data))
+        return Shape("dense" if data.on_host else "device", data.used, data.features, length=len(data))
+
+    def compressed(self) -> "Source":
+        return self if self.whole else replace(self, whole=compress_chunk(self.data))
 
     def total(self, look: Callable[[Rows], Found], on_host: bool = False) -> Found:
         """With `on_host`, `look` gets the rows as dense parts of bounded size."""
@@ -97,7 +148,7 @@ class Passes:
         if self.is_distributed:
             from gradfit.data import hosts
 
-            found: Found = hosts.merged_across_hosts(iter(parts), {}, Found)
+            found: Found = hosts.merged_across_hosts(iter(parts), Found)
         else:
             found = merged(parts)
         if not abs(found.sums[-1] - 1) < _WEIGHT_ROUNDING:
@@ -128,6 +179,12 @@ class Passes:
             size = max(_PART_VALUES // rows.width, 1)
             parts = (replace(rows.part(at, at + size), device=None) for at in range(0, len(rows), size))
             yield from (part for part in (parts if on_host else [rows]) if part.used)
+
+
+def require_terms(whole: Compressed) -> None:
+    """A stream's levels are known only once it is compressed."""
+    if not (whole.rows and whole.features):
+        raise ValueError(NO_TERMS if whole.rows else "there are no rows of positive weight to fit")
 
 
 def drawn(weights: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:

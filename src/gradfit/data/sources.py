@@ -2,10 +2,10 @@
 
 import operator
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import jax
 from numpy.typing import ArrayLike
@@ -24,16 +24,16 @@ from gradfit.data.tables import Table, is_table
 from gradfit.data.tables.cells import label
 from gradfit.data.tables.reading import USUAL_READING, Reading
 from gradfit.data.tables.series import holds_numbers, is_series, separate_names
-from gradfit.option_checks import Missing
-from gradfit.options import Columns
 
+Columns: TypeAlias = str | int | Sequence[str | int]
+Missing: TypeAlias = Literal["drop", "raise"]
 Data: TypeAlias = Rows | Stream | Compressed
 DataLike: TypeAlias = ArrayLike | os.PathLike[str] | Iterable[Any] | Compressed | Rows  # what a user may pass as X
 ValidationLike: TypeAlias = tuple[Any, ...] | DataLike
 
 
 @dataclass(frozen=True)
-class Source:
+class Given:
     """The arguments that say what the data is."""
 
     X: Any
@@ -194,7 +194,7 @@ def compress(
     Compressed(features=1, rows=3, weight=3.0)
     """
     with own_settings():
-        source = Source(
+        source = Given(
             X, y, weights=weights, target=target, features=features, missing=missing, reading=Reading.of(locals())
         )
         return merged(compressed_parts(source.open(), progress))

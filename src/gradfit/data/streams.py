@@ -42,29 +42,42 @@ class Stream:
         """The same rows, with every chunk in the columns of the finished fit."""
         return Stream(lambda: (rows.recoded(schema) for rows in self), self.rereadable, self._total)
 
+    def head(self, rows: int) -> list[Rows]:
+        """The first groups, with this many rows if there are so many. They are kept for the first pass."""
+        head = self._peeked(lambda extent, _: extent.rows >= rows)[0]
+        if not head:
+            raise ValueError("there are no rows to fit")
+        return head
+
     def whole_if_small(self) -> Rows | None:
         """All the rows if they make one group. Otherwise what was read is kept for the first pass.
 
         Rows of a single level have no terms, and can only be compressed, to be merged with others.
         """
-        groups = iter(self)
-        head = list(itertools.islice(groups, 2))
-        if len(head) == 1 and head[0].features:
-            return head[0]
-        self._begun = itertools.chain((head.pop(0) for _ in range(len(head))), groups)
-        return None
+        head = self._peeked(lambda _, groups: groups > 1)[0]
+        if len(head) != 1 or not head[0].features:
+            return None
+        self._begun = None
+        return head[0]
 
     def whole_if_moderate(self) -> Rows | None:
         """All the rows, if they take little memory. Otherwise what was read is kept for the first pass."""
-        groups, head, extent = iter(self), [], _Extent()
+        is_large = self._peeked(lambda extent, _: max(extent.rows, self._total or 0) * extent.width > _MODERATE_VALUES)[
+            1
+        ]
+        return None if is_large else self.load()
+
+    def _peeked(self, is_enough: Callable[["_Size", int], bool]) -> tuple[list[Rows], bool]:
+        """Groups until their size and their number are enough, and whether they came to be."""
+        groups, head, size, has_enough = iter(self), [], _Size(), False
         for rows in groups:
             head.append(rows)
-            extent.add(rows)
-            if max(extent.rows, self._total or 0) * extent.width > _MODERATE_VALUES:
-                self._begun = itertools.chain((head.pop(0) for _ in range(len(head))), groups)
-                return None
-        self._begun = iter(head)
-        return self.load()
+            size.add(rows)
+            if has_enough := is_enough(size, len(head)):
+                break
+        waiting = head.copy()  # each is let go as it is read
+        self._begun = itertools.chain((waiting.pop(0) for _ in range(len(waiting))), groups)
+        return head, has_enough
 
     def windows(self, batch_size: int | None) -> Iterator[Rows]:
         """The rows in dense parts of whole batches, whatever their chunks were. Only the last may be shorter."""
@@ -95,7 +108,7 @@ class Stream:
 
     def load(self) -> Rows:
         """Every row in memory, for a method that revisits them at each step."""
-        parts, extent = [], _Extent()
+        parts, extent = [], _Size()
         for rows in self:
             parts.append(rows)
             extent.add(rows)
@@ -126,7 +139,7 @@ def in_background(work: Callable[[Item], Value], items: Iterable[Item]) -> Itera
             yield pending.result()
 
 
-class _Extent:
+class _Size:
     """The shape that some chunks would have if they were joined. Each may bring levels that the others lack."""
 
     def __init__(self) -> None:
@@ -140,7 +153,7 @@ class _Extent:
         self.width = self.features + rows.y.shape[1]
 
 
-def _worth_a_factor(shape: Rows | _Extent) -> int:
+def _worth_a_factor(shape: Rows | _Size) -> int:
     """A number of rows."""
     return min(_ROWS_PER_COLUMN * shape.features, _MOST_GROUP_VALUES // shape.width)
 
@@ -152,7 +165,7 @@ def _window_rows(rows: Rows, batch_size: int) -> int:
 
 def _within_column_limit(groups: Iterable[Rows], total: int | None) -> Iterator[Rows]:
     """Past the limit only a few rows can be compressed, so those wait until it is known that no more come."""
-    waiting, extent = [], _Extent()
+    waiting, extent = [], _Size()
     for rows in groups:
         waiting.append(rows)
         extent.add(rows)
@@ -164,16 +177,16 @@ def _within_column_limit(groups: Iterable[Rows], total: int | None) -> Iterator[
 
 def _grouped(chunks: Iterable[Rows]) -> Iterator[Rows]:
     waiting: list[Rows] = []
-    extent = _Extent()
+    extent = _Size()
     for rows in chunks:
         if waiting and not (isinstance(rows.X, np.ndarray) and isinstance(waiting[0].X, np.ndarray)):
             yield _joined(waiting)
-            waiting, extent = [], _Extent()
+            waiting, extent = [], _Size()
         waiting.append(rows)
         extent.add(rows)
         if extent.rows * extent.width >= _GROUP_VALUES and extent.rows >= _worth_a_factor(extent):
             yield _joined(waiting)
-            waiting, extent = [], _Extent()
+            waiting, extent = [], _Size()
     if waiting:
         yield _joined(waiting)
 

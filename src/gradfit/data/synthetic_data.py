@@ -13,14 +13,13 @@ import scipy
 from numpy.typing import ArrayLike
 
 from gradfit.core.arrays import Array
-from gradfit.core.checks import check_count, check_number, checked_dtype, lists_its_options
+from gradfit.core.checks import Precision, check_count, check_number, checked_dtype, lists_its_options
 from gradfit.core.jax_settings import own_settings
 from gradfit.core.seeds import Seed, as_integer, key_words
 from gradfit.data import normals
 from gradfit.data.blocks import CACHE_VALUES, in_threads
-from gradfit.data.devices import cpu_devices, default_device, find_device
+from gradfit.data.devices import Device, cpu_devices, default_device, find_device
 from gradfit.data.rows import as_numbers
-from gradfit.options import Device, Precision
 from gradfit.programs import compiled
 
 _MOST_ROWS = 10**15

@@ -19,7 +19,7 @@ from gradfit.core.matrices import Narrower
 from gradfit.data.devices import placed_like
 from gradfit.data.other_rows import r_squared
 from gradfit.data.rows import as_numbers
-from gradfit.data.sources import DataLike, Source
+from gradfit.data.sources import DataLike, Given
 from gradfit.data.tables import is_table, read_features
 from gradfit.data.tables.prediction import Unseen
 from gradfit.data.tables.reading import Reading
@@ -27,8 +27,8 @@ from gradfit.data.tables.series import for_prediction, is_series
 from gradfit.model import storage
 from gradfit.model.evidence import Saved
 from gradfit.model.fitted import Fitted
-from gradfit.model.inference import RobustKind, prediction_margin, standard_errors, summarize
-from gradfit.model.summary import Summary
+from gradfit.model.inference import prediction_margin, standard_errors, summarize
+from gradfit.model.summary import RobustKind, Summary
 from gradfit.programs import compiled
 
 
@@ -138,7 +138,7 @@ class Model(Fitted):
         Args:
             All are as for `fit`. A table needs the model's columns, and its incomplete rows are left out.
         """
-        source = Source(X, y, weights, reading=Reading.of({"encoding": encoding, "sheet": sheet}), like=self.schema)
+        source = Given(X, y, weights, reading=Reading.of({"encoding": encoding, "sheet": sheet}), like=self.schema)
         with own_settings():
             return self._as_theta(r_squared(as_columns(self.theta), self.schema, source.open())[None])[0]
 

@@ -81,11 +81,9 @@ def stretches(
         state, result = runs.resume(recipe, task, resume.state)
         yield state, result
     else:
-        state = runs.start(
-            recipe, task if recipe.method.chooses_rate else task._replace(pool=None)
-        )  # so it compiles once
+        state = runs.start(recipe, task if recipe.chooses_rate else task._replace(pool=None))  # so it compiles once
     work = math.prod(task.problem.X.shape) * state.step.size + _STEP_OVERHEAD
-    length = 1.0 if recipe.method.in_batches else max(_FIRST_STRETCH_WORK / work, 1)
+    length = 1.0 if task.pool else max(_FIRST_STRETCH_WORK / work, 1)
     while (np.asarray(state.verdict.status) == RUNNING).any():
         step = max(int(np.asarray(state.step).max()), 0)
         planned = min(step + min(int(length), longest), int(task.settings.max_steps))
@@ -114,6 +112,6 @@ def in_dtype(task: Task) -> Task:
 
 def _is_brief(recipe: Recipe, task: Task) -> bool:
     """Whitened descent at its own rate lands on a quadratic's optimum at once, and ends within a few steps."""
-    is_newton = recipe.precondition == "whiten" and task.settings.loss.is_quadratic and recipe.method.chooses_rate
-    is_plain = recipe.method.is_linear and not recipe.method.in_batches
+    is_newton = recipe.precondition == "whiten" and task.settings.loss.is_quadratic and recipe.chooses_rate
+    is_plain = recipe.method.traits.is_linear and recipe.method.traits.stays_at_first and not task.pool
     return is_newton and is_plain and bool(task.settings.tol > 0)

@@ -6,20 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from gradfit.core.arrays import EPS, epsilon, namespace, power_of_two_above, reciprocal
+from gradfit.core.arrays import EPS, as_step, epsilon, namespace, power_of_two_above, reciprocal
 from gradfit.core.cost import Problem
+from gradfit.core.losses import SQUARED
+from gradfit.core.methods import ConjugateGradients, Tuning
 from gradfit.core.penalty import Penalty
 from gradfit.core.preconditioner import Preconditioner, column_scale
 from gradfit.core.rank import true_spread
-from gradfit.core.task import Task
+from gradfit.core.start import at_zero
+from gradfit.core.task import Recipe, Settings, Task
 from gradfit.data.blocks import add, fold, one_blas_thread
 from gradfit.data.fingerprint import Fingerprint
 from gradfit.data.moments import column_resolution, means_and_variances
 from gradfit.data.residuals import mean_squares
 from gradfit.data.rows import Rows, is_sparse
-from gradfit.options import Options
 from gradfit.solve.driver import in_dtype, stretches
-from gradfit.solve.plan import expected_steps
+from gradfit.solve.plan import Plan
 
 _RESOLVED = 1e-3  # what may remain of the probe's start; also about the chance that it overlooks a flat direction
 _FLAT_GRADIENT, _FLAT_HYPOTHESIS = 0.75, 0.65  # powers of eps: what a flat direction leaves of each is rounding
@@ -29,29 +31,36 @@ _GLANCE_ROWS = 256  # enough to tell the spread of the eigenvalues to a few per 
 _WIDEST_RANGE = 1e6  # past this, a few wild rows may hide what the others say, so that a direction only looks flat
 
 
-def probe(
-    given: Rows, problem: Problem, options: Options, most_steps: int, may_give_up: bool
-) -> tuple[Preconditioner, Fingerprint] | None:
+def expected_steps(condition: float) -> float:
+    """Conjugate-gradient steps for the probe and the fit together, at this condition number of X."""
+    shrinkage = max(condition - 1, 1e-3) / (condition + 1)  # of the error in each step; never quite 0
+    return math.log(1e-15) / math.log(shrinkage)
+
+
+def probe(given: Rows, problem: Problem, plan: Plan) -> tuple[Preconditioner, Fingerprint] | None:
     """Find the least curvature, which turns a gradient into a bound on the error. None if that took too long.
 
     A small gradient proves nothing by itself: a nearly flat direction hides in it. So first descend on y = 0
     from a random start. The answer is known to be 0, and the start has a share in every direction, so once it
     is gone the Lanczos estimate has seen them all. What never goes lies in the flat directions.
     """
-    rows = given.with_weights_in_range()
+    rows, (spec, route, controls) = given.with_weights_in_range(), plan
+    most_steps, may_give_up = route.probe_steps, route.has_fallback and route.is_automatic
     if may_give_up and isinstance(rows.X, np.ndarray) and expected_steps(_apparent_condition(rows.X)) > most_steps:
         return None
     mean, variance = means_and_variances(rows)
     if not np.isfinite(variance).all():
         return None
-    scaling = scaling_of(mean, variance, rows, problem.penalty, options)
+    scaling = scaling_of(mean, variance, rows, problem.penalty, spec.intercept)
     varies = np.append(False, scaling.spread > 0)
     start = np.where(varies, np.random.default_rng(0).standard_normal(len(varies)), 0)[:, None]
     unit = power_of_two_above(scaling.y_scale)
     with one_blas_thread():
-        descent = Options(method="cg", tol=0, theta0=scaling.whitened.theta(start) * unit)
-    recipe = descent.recipe(len(varies))._replace(centres=False, may_be_flat=False)
-    settings = descent.settings((len(varies), len(unit)), options.float_type, most_steps)
+        theta0 = scaling.whitened.theta(start) * unit
+    recipe = Recipe(ConjugateGradients(), "scale", at_zero, "error", history_points=0, centres=False, may_be_flat=False)
+    settings = Settings(
+        SQUARED, Tuning(), np.zeros((), controls.float_type), as_step(most_steps), theta0, None, as_step(0)
+    )
     task = in_dtype(Task(problem._replace(y=problem.y * 0), scaling, settings))
 
     is_ridged = bool(problem.penalty.curvature.all())
@@ -113,13 +122,11 @@ def _apparent_condition(X: np.ndarray) -> float:
     return math.sqrt(mean_square) + math.sqrt(mean_square - 1) if 1 < mean_square < np.inf else 1.0
 
 
-def scaling_of(
-    mean: np.ndarray, variance: np.ndarray, rows: Rows, penalty: Penalty, options: Options
-) -> Preconditioner:
+def scaling_of(mean: np.ndarray, variance: np.ndarray, rows: Rows, penalty: Penalty, intercept: bool) -> Preconditioner:
     """What the columns' moments say. It takes the scaled Hessian for the identity."""
     n = rows.features
-    centre = mean[:n] if options.intercept else np.zeros(n)
-    spread = np.sqrt(variance if options.intercept else variance + mean**2)
+    centre = mean[:n] if intercept else np.zeros(n)
+    spread = np.sqrt(variance if intercept else variance + mean**2)
     varying = true_spread(spread[:n], centre, column_resolution(rows))
     penalised = np.hypot(varying, penalty.curvature**0.5)
     return Preconditioner(

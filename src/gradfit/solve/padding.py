@@ -50,11 +50,11 @@ def with_longer_products(problem: Problem) -> Problem:
 
 def with_longer_pool(recipe: Recipe, task: Task) -> Task:
     """In memory that JAX can take over. Rows of padding are never drawn, so they cost next to nothing."""
-    pool, method = task.pool, recipe.method
-    if pool is None or not isinstance(method, Batches):
+    pool, pace = task.pool, recipe.pace
+    if pool is None or not isinstance(pace, Batches):
         return task
     X, y, _, weights, *_ = pool.rows
-    pool = pool._replace(extent=pool.extent or method.sampler.extent(y.shape[-2]))
+    pool = pool._replace(extent=pool.extent or pace.sampler.extent(y.shape[-2]))
     if isinstance(X, np.ndarray) and X.size <= POOL_VALUES:
         length = _LEAST_ROWS
         while length < X.shape[-2]:
@@ -72,7 +72,7 @@ def with_more_columns(recipe: Recipe, task: Task, is_brief: bool) -> Task:
     if not isinstance(X, np.ndarray) or root is None or is_timed or X.size > 2 * _MOST_VALUES:
         return task
     n, r, targets, least = X.shape[1], len(root), problem.y.shape[1], _LEAST_BRIEF_COLUMNS if is_brief else 1
-    is_alike = recipe.method.treats_entries_alike
+    is_alike = recipe.method.traits.treats_entries_alike
     if is_alike and task.pool is None and task.validation is None and n <= _MOST_COLUMNS:
         n = _padded_size(n, least)
     if is_alike or recipe.precondition != "whiten":  # whitened, φ has an entry for each row of the triangle

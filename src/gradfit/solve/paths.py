@@ -16,10 +16,10 @@ from gradfit.core.result import Result
 from gradfit.core.task import Recipe, Task
 from gradfit.data.compressed import Compressed
 from gradfit.linalg import triangular_inverse
-from gradfit.options import Options
 from gradfit.programs import compiled
 from gradfit.solve.driver import in_dtype
 from gradfit.solve.padding import trimmed, with_more_columns
+from gradfit.solve.plan import Plan, Spec
 from gradfit.solve.prepare import as_task, factored
 from gradfit.solve.running import where_fastest
 
@@ -41,12 +41,12 @@ class Rough(NamedTuple):
         return self.is_near & (np.array(list(map(rounding_error, self.theta, each))) < tol)
 
 
-def lasso_path(data: Compressed, values: np.ndarray, options: Options) -> Rough:
-    """With `options.l1` times each value. Each run starts where the last one ended."""
-    prepared = factored(data, options)
-    recipe, task = as_task(prepared, options)
+def lasso_path(data: Compressed, values: np.ndarray, plan: Plan) -> Rough:
+    """With l1 times each value. Each run starts where the last one ended."""
+    prepared = factored(data, plan.spec)
+    recipe, task = as_task(prepared, plan)
     task = with_more_columns(recipe, in_dtype(task), is_brief=False)
-    padded = np.append(values, np.repeat(values[-1], -len(values) % _VALUES_IN_A_CALL)).astype(options.float_type)
+    padded = np.append(values, np.repeat(values[-1], -len(values) % _VALUES_IN_A_CALL)).astype(plan.controls.float_type)
     with where_fastest(task):
         task, parts = _tuned(recipe, jax.device_put(task)), []
         for some in padded.reshape(-1, _VALUES_IN_A_CALL):
@@ -61,40 +61,40 @@ def lasso_path(data: Compressed, values: np.ndarray, options: Options) -> Rough:
 
 
 @np.errstate(all="ignore")
-def ridge_path(data: Compressed, values: np.ndarray, options: Options) -> Rough:
-    """With `options.l2` times each value, from one singular value decomposition."""
-    rows, scales = _in_units_of_the_penalty(data, options)
+def ridge_path(data: Compressed, values: np.ndarray, plan: Plan) -> Rough:
+    """With l2 times each value, from one singular value decomposition."""
+    rows, scales = _in_units_of_the_penalty(data, plan.spec)
     n, lengths = data.features, column_norms(rows[:, : data.features])
     left, singular, right = np.linalg.svd(rows[:, :n] * scales, full_matrices=False)
     shrunk = singular * reciprocal(singular**2 + values[:, None])
     slopes = scales[:, None] * (right.T @ (shrunk[:, :, None] * (left.T @ rows[:, n:])))
-    intercepts = options.intercept * (data.mean[n:] - data.mean[:n] @ slopes)
+    intercepts = plan.spec.intercept * (data.mean[n:] - data.mean[:n] @ slopes)
     # Its rounding is relative to the longest column, where a factor's is relative to each.
     condition = (singular[0] ** 2 + values) / (singular[-1] ** 2 * (len(singular) == n) + values)
     sizes = (lengths * scales)[lengths > 0]
     skew = sizes.max(initial=0) / sizes.min(initial=np.inf)  # infinite if a column has no penalty
     theta = np.concatenate([intercepts[:, None], slopes], axis=1)
-    is_near = (EPS * condition**0.5 < options.tolerance()) & sizes.all()
+    is_near = (EPS * condition**0.5 < plan.controls.tolerance()) & sizes.all()
     return Rough(theta, is_near, condition * skew, data.rounding)
 
 
 @np.errstate(all="ignore")
-def curvature_range(data: Compressed, options: Options) -> tuple[float, float]:
-    """The least and the greatest multiple of `options.l2` at which it halves the slopes in some direction."""
+def curvature_range(data: Compressed, spec: Spec) -> tuple[float, float]:
+    """The least and the greatest multiple of l2 at which it halves the slopes in some direction."""
     factor, units = data.as_factor(), np.ones(data.width)
-    units[: data.features] = _in_units_of_the_penalty(data, options)[1]
+    units[: data.features] = _in_units_of_the_penalty(data, spec)[1]
     scaled = factor._replace(mean=factor.mean * units, triangle=factor.triangle * units, inverse=None)
-    found = precondition(scaled, Penalty(), options.intercept)  # whose rank rule drops no column for being small
+    found = precondition(scaled, Penalty(), spec.intercept)  # whose rank rule drops no column for being small
     if not np.any(found.root):
         return 1.0, 1.0
     return float(np.linalg.norm(found.whitener, 2) ** -2), float(np.linalg.norm(np.asarray(found.root), 2) ** 2)
 
 
-def _in_units_of_the_penalty(data: Compressed, options: Options) -> tuple[np.ndarray, np.ndarray]:
+def _in_units_of_the_penalty(data: Compressed, spec: Spec) -> tuple[np.ndarray, np.ndarray]:
     """Rows of [X y] that need no intercept, and units for the slopes in which the ridge is the same for each."""
-    penalty = options.penalty(data.features, data.as_factor().spread)
+    penalty = spec.penalty(data.features, lambda: data.as_factor().spread)
     scales = np.broadcast_to(reciprocal(penalty.curvature**0.5), data.features)
-    return data.factor if options.intercept else np.vstack([data.mean, data.factor]), scales
+    return data.factor if spec.intercept else np.vstack([data.mean, data.factor]), scales
 
 
 @partial(compiled, static=1)
@@ -107,7 +107,6 @@ def _tuned(recipe: Recipe, task: Task) -> Task:
 @partial(compiled, static=1)
 def _along(recipe: Recipe, task: Task, values: Array) -> tuple[Task, Result]:
     problem, kinks = task.problem, task.problem.penalty.kinks
-    assert kinks is not None
 
     def at_value(theta0: Any, value: Array) -> tuple[Array, Result]:
         penalty = problem.penalty._replace(kinks=kinks._replace(l1=value * kinks.l1))

@@ -1,162 +1,213 @@
-"""The choice of route. It is a pure function of the data's shape and the options, and holds its thresholds."""
+"""All that a solver is told: what to minimise, by which route, and the numbers that steer the run."""
 
-import math
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple, TypeAlias
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from gradfit.core.factor import CORRECTABLE_ERROR, uncorrected_error
-from gradfit.core.losses import as_loss
+from gradfit.core.arrays import Array, Scalar, as_columns, as_step, namespace
+from gradfit.core.batches import Batches
+from gradfit.core.checkpoint import Checkpoint
+from gradfit.core.checks import Precision, checked_dtype
+from gradfit.core.losses import Function, LossFunction, LossName, Pinball, as_loss
+from gradfit.core.methods import Method, Schedule, Tuning
+from gradfit.core.penalty import Penalty
+from gradfit.core.preconditioner import Precondition
+from gradfit.core.seeds import Seed, as_key, key_words
+from gradfit.core.start import Start, at_zero
 from gradfit.core.stopping import default_tol
-from gradfit.limits import MAX_FALLBACK_COLUMNS
-from gradfit.options import Options
-from gradfit.penalties import is_given
+from gradfit.core.task import ALL_ROWS, Recipe, Settings, StopName
+from gradfit.data.passes import Source
+from gradfit.limits import MAX_HISTORY_VALUES
+from gradfit.penalties import Bounds, as_penalty, has_kinks, is_given
+from gradfit.programs import compiled
 
-FREE_FACTOR_COLUMNS = 64  # up to here a factor costs little more than the pass that checks the rows
-FLOAT32_COLUMNS = 200  # from here float32 products save more than the passes that correct them cost
-FLOAT32_ROWS_PER_COLUMN = 10  # with fewer rows, the factorization outweighs the products
-FLOAT32_PRODUCTS_ERROR = 0.3  # the estimate of float32's error is pessimistic, and the passes stop if they don't gain
-NORMAL_EQUATION_ERROR = 0.1  # past this Cholesky has broken down, and "normal" turns to QR
-WIDE_COLUMNS = 500  # below this a factor always costs less than conjugate gradients
-COLUMNS_PER_STEP = 80  # a dense factor of n columns costs about n / 80 matrix-free steps
-SPARSE_FACTOR_WORK = 2e9  # rows × columns², below which a sparse matrix is compressed like a dense one
-SPARSE_STEP_WORK = 100  # of a factor's operations, that take as long as a sparse step does for each entry
-WORKING_SET_COLUMNS = 256  # with fewer, a working set would soon hold them all
-FACTORED_LASSO_COLUMNS = 1_000  # up to here one factor of tall rows costs less than a working set's several passes
-NEWTON_COLUMNS = 1_000  # past this, forming the Hessian in each pass costs more than the passes that it saves
-PROBE_STEPS = (50, 10_000)  # the least that is worth starting, and the most unless max_steps is higher
+Theta0: TypeAlias = Literal["zeros", "random"] | Scalar | Sequence[Any]
+FormName: TypeAlias = Literal["rows alone", "matrix-free", "float32 cholesky", "cholesky", "qr", "compressed"]
+
+MOST_STEPS = 2**31 - 1
+COMPRESSED_STEPS = 100_000  # the limit, if none is given, where a step is cheap
+_HISTORY_POINTS = 6_000  # more than a figure can show
+_RANDOM_START = 100  # the textbook's script draws its start from [0, 100)
 
 
-class Shape(NamedTuple):
-    kind: Literal["dense", "sparse", "device", "compressed"]  # "dense" is an array in host memory
-    rows: int  # of positive weight
-    features: int
-    nonzeros: int = 0  # of a sparse matrix
+@dataclass(frozen=True)
+class Spec:
+    """What to minimise."""
+
+    loss: LossName | LossFunction = "squared"
+    intercept: bool = True
+    l1: Any = 0.0
+    l2: Any = 0.0
+    bounds: Bounds | None = None
+    standardize: bool = False
+
+    def penalty(self, features: int, spread: Callable[[], Array] | None = None) -> Penalty:
+        """`standardize` applies only if the columns' spreads can be asked for."""
+        penalty = as_penalty(features, self.l1, self.l2, self.bounds)
+        return penalty.standardized(spread()) if self.standardize and spread else penalty
+
+    @cached_property
+    def has_kinks(self) -> bool:
+        return has_kinks(self.l1, self.bounds)
+
+    @cached_property
+    def has_ridge(self) -> bool:
+        return is_given(self.l2)
+
+    @property
+    def is_squared(self) -> bool:
+        return self.loss == "squared"
+
+    @property
+    def is_pinball(self) -> bool:
+        return isinstance(as_loss(self.loss).of, Pinball)
+
+
+@dataclass(frozen=True)
+class Controls:
+    """The numbers that steer a run, and what it is to keep."""
+
+    learning_rate: Scalar | Schedule | None = None
+    momentum: Scalar | None = None
+    average: bool | int = False
+    theta0: Theta0 | None = None
+    seed: Seed = 0
+    resume: Checkpoint | None = None  # of the model that the user gave
+    validation: Any = None
+    stop: StopName = "error"
+    tol: Scalar | None = None
+    max_steps: Any = None
+    history: bool | int = False
+    progress: bool | None = None
+    dtype: Precision = "float64"
+
+    @cached_property
+    def float_type(self) -> type[np.floating[Any]]:
+        return checked_dtype(self.dtype)
+
+    @property
+    def keeps_history(self) -> bool:
+        return bool(self.history) or self.validation is not None
+
+    @property
+    def steps_done(self) -> int:
+        return self.resume.steps if self.resume else 0
+
+    def tolerance(self, dtype: DTypeLike | None = None) -> Any:
+        return default_tol(self.float_type if dtype is None else dtype) if self.tol is None else self.tol
+
+    def step_limit(self, usual: int = COMPRESSED_STEPS) -> Any:
+        """Counted from the start of the run, if it is resumed."""
+        more = usual if self.max_steps is None else self.max_steps
+        return more if isinstance(more, jax.core.Tracer) else min(self.steps_done + int(more), MOST_STEPS)
+
+    def start(self, shape: tuple[int, int], dtype: DTypeLike) -> Array | None:
+        if self.theta0 is None:
+            return None
+        if isinstance(self.theta0, str):
+            return (
+                _random_start(shape, dtype, key_words(self.seed)) if self.theta0 == "random" else np.zeros(shape, dtype)
+            )
+        theta0 = _as_array(self.theta0, dtype)
+        if isinstance(theta0, np.ndarray) and not np.isfinite(theta0).all():
+            raise ValueError("theta0 must be finite")
+        if as_columns(theta0).shape not in ((), (shape[0], 1), shape):
+            raise ValueError(
+                f"theta0 must hold {shape[0]} values, the intercept first, but its shape is {theta0.shape}"
+            )
+        return namespace(theta0).broadcast_to(as_columns(theta0), shape)
+
+    def history_points(self, parameters: int) -> int:
+        most = MAX_HISTORY_VALUES // parameters
+        if self.keeps_history and isinstance(self.history, bool):  # a tenth of the limit, since the user named no size
+            return min(_HISTORY_POINTS, max(most // 10, 4))
+        if self.history > most:
+            raise ValueError(f"history can keep at most {most:,} points of {parameters:,} parameters")
+        return int(self.history)
+
+
+class Route(NamedTuple):
+    """How a fit runs. routes.py decides all of it."""
+
+    name: str  # as the model reports it
+    solver: Callable[[Source, "Plan"], Any]  # it gives a `Solution`, or None if the data doesn't suit the route
+    form: FormName  # that the rows take
+    method: Method
+    precondition: Precondition
+    start: Start = at_zero
+    batches: Batches | None = None
+    chooses_rate: bool = True
+    is_automatic: bool = False  # whether the user asked only for the answer, and not for a way to it
+    is_direct: bool = False  # whether the factor's own optimum is the answer
+    on_rows: bool = False  # whether the cost must be worked out on the rows themselves
+    pads_rows: bool = True  # not if the user wants to time a step on them
+    usual_steps: int = COMPRESSED_STEPS  # the limit, if none is given
+    allowed_error: float = 0.0  # in theta, from a Cholesky factor
+    probe_steps: int = 0  # that the matrix-free form may spend on finding the curvature
+    has_fallback: bool = True  # whether a factor can follow that form
+    if_collinear: Precondition | None = None  # in that form, since scaling would change which slopes have least norm
+    refines: bool = False  # whether steps on the rows may follow the loop
+    is_retry: bool = False  # whether it is tried after a route that fell short, and not only after one that didn't suit
+    surveys: bool = False  # whether a stream is read once before any step
+    inner: tuple["Route", ...] = ()  # for the smaller fits that its solver makes
 
 
 class Plan(NamedTuple):
-    route: Literal["rows alone", "matrix-free", "float32 cholesky", "cholesky", "qr", "compressed"]
-    allowed_error: float = 0.0  # in theta, from a Cholesky factor
-    probe_steps: int = 0  # that the matrix-free route may spend on finding the curvature
-    has_fallback: bool = True  # whether a factor can follow the matrix-free route
-    refines: bool = False  # whether steps on the rows may follow the loop
+    spec: Spec
+    route: Route
+    controls: Controls
+
+    @property
+    def step_limit(self) -> Any:
+        return self.controls.step_limit(self.route.usual_steps)
+
+    def recipe(self, parameters: int, **found: Any) -> Recipe:
+        """For the compiled loop. `found` holds what only the prepared data can tell."""
+        _, route, controls = self
+        return Recipe(
+            method=route.method,
+            precondition=found.pop("precondition", route.precondition),
+            start=route.start,
+            stop=controls.stop,
+            history_points=controls.history_points(parameters),
+            pace=route.batches or ALL_ROWS,
+            chooses_rate=route.chooses_rate,
+            on_rows=route.on_rows,
+            **found,
+        )
+
+    def settings(self, shape: tuple[int, int], dtype: DTypeLike) -> Settings:
+        """For a theta of this shape. Fixed dtypes keep 1 and 1.0 from compiling twice."""
+        spec, route, controls = self
+        rate = controls.learning_rate
+        tuning = Tuning(
+            learning_rate=None if callable(rate) else _as_array(rate, dtype),
+            schedule=Function(rate) if callable(rate) else None,
+            momentum=_as_array(controls.momentum, dtype),
+            first_averaged=as_step(controls.average) if controls.average else None,
+        )
+        return Settings(
+            loss=as_loss(spec.loss),
+            tuning=tuning,
+            tol=_as_array(controls.tolerance(dtype), dtype),
+            max_steps=_as_array(self.step_limit, np.int32),
+            theta0=controls.start(shape, dtype),
+            seed=key_words(controls.seed) if route.batches else None,
+            first_step=as_step(controls.steps_done),
+        )
 
 
-def plans(shape: Shape, options: Options) -> list[Plan]:
-    """The routes worth trying, the cheapest first."""
-    refines = is_refined(options)
-    if shape.kind == "compressed":
-        return [Plan("compressed", refines=refines)]
-
-    m, n = shape.rows, shape.features
-    factor_rows = n if options.has_ridge else min(m, n)
-    can_factor = factor_rows * n <= MAX_FALLBACK_COLUMNS**2
-    found = [Plan("rows alone")] if suits_the_rows_alone(n, options) else []
-    if steps := _probe_steps(shape, options, can_factor):
-        found.append(Plan("matrix-free", probe_steps=steps, has_fallback=can_factor))
-        if not can_factor:
-            return found
-    # A data-centre GPU multiplies about as fast in float64 as in true float32.
-    is_wide_and_tall = n >= FLOAT32_COLUMNS and m >= FLOAT32_ROWS_PER_COLUMN * n
-    if refines and is_wide_and_tall and shape.kind != "device" and not options.has_kinks:
-        found.append(Plan("float32 cholesky", allowed_error=FLOAT32_PRODUCTS_ERROR, refines=True))
-    if m > n and options.method != "qr":
-        found.append(Plan("cholesky", allowed_error(options), refines=refines))
-    return [*found, Plan("qr", refines=refines)]
+def _as_array(value: Any, dtype: DTypeLike) -> Any:
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    return None if value is None else (jnp if is_traced else np).asarray(value, dtype)
 
 
-def suits_the_rows_alone(features: int, options: Options, is_stream: bool = False) -> bool:
-    """Whether the steps and their end owe nothing to a factor, and one would cost more than a pass."""
-    is_wide = features > (WIDE_COLUMNS if is_stream else FREE_FACTOR_COLUMNS)
-    if not (is_wide and options.needs_rows and options.tol == 0 and options.stop == "error"):
-        return False
-    needs_curvature = options.chooses_rate or options.chooses_momentum or options.corrects_batches
-    return not (needs_curvature or options.has_kinks) and options.chosen_precondition(has_factor=True) == "none"
-
-
-def suits_a_working_set(shape: Shape, options: Options) -> bool:
-    """Whether a fit with kinks should take only some of the columns at a time."""
-    m, n = shape.rows, shape.features
-    is_plain = options.is_automatic and options.compress and not (options.keeps_history or options.is_pinball)
-    if not (options.has_kinks and is_plain and n > WORKING_SET_COLUMNS and shape.kind != "compressed"):
-        return False
-    if not is_given(options.l1):  # bounds alone leave most slopes free
-        return m < n
-    return shape.kind == "sparse" or not options.is_squared or n > FACTORED_LASSO_COLUMNS or m < 4 * n
-
-
-def suits_passes(shape: Shape, options: Options) -> bool:
-    """In memory, a loss of the user's goes to L-BFGS, which asks less of it. So do very many columns."""
-    if not options.may_take_passes:
-        return False
-    if shape.kind == "compressed":
-        return True
-    is_narrow = shape.features <= NEWTON_COLUMNS and plans(shape, options)[0].route != "matrix-free"
-    return is_narrow and as_loss(options.loss).is_convex
-
-
-def may_have_no_scale(shape: Shape, options: Options) -> bool:
-    """Whether the median's fit is worth trying, after a Huber fit that fell short."""
-    is_unsteered = options.is_automatic and options.max_steps is None and options.stop == "error" and options.tol != 0
-    return bool(
-        is_unsteered and options.loss == "huber" and options.bounds is None and shape.features <= NEWTON_COLUMNS
-    )
-
-
-def suits_a_factor(shape: Shape, options: Options) -> bool:
-    """For a path, whose many fits share it."""
-    is_narrow = shape.features <= FACTORED_LASSO_COLUMNS or (shape.kind != "sparse" and not options.has_kinks)
-    return is_narrow and not options.needs_rows
-
-
-def is_refined(options: Options) -> bool:
-    """A user who steers the descent gets just that descent."""
-    return options.is_automatic and not options.needs_rows and options.stop == "error" and bool(options.tol != 0)
-
-
-def expected_steps(condition: float) -> float:
-    """Conjugate-gradient steps for the probe and the fit together, at this condition number of X."""
-    shrinkage = max(condition - 1, 1e-3) / (condition + 1)  # of the error in each step; never quite 0
-    return math.log(1e-15) / math.log(shrinkage)
-
-
-def allowed_error(options: Options) -> float:
-    if options.method == "normal":
-        return NORMAL_EQUATION_ERROR
-    if is_refined(options) or options.costs_on_rows:  # the factor only preconditions
-        return CORRECTABLE_ERROR
-    return final_error(options)
-
-
-def final_error(options: Options) -> float:
-    """That a factor may cause where no steps on the rows follow."""
-    allowed = uncorrected_error(options.float_type)
-    if options.has_kinks and options.float_type is np.float64:  # the error is then judged on the slopes that can move
-        return float(options.tol or default_tol(np.float64)) / 2
-    return min(allowed, float(options.tol) / 10) if options.tol else allowed
-
-
-def _probe_steps(shape: Shape, options: Options, can_factor: bool) -> int:
-    """As many as a factor would cost; 0 if the matrix-free route shouldn't be tried."""
-    m, n = shape.rows, shape.features
-    if options.is_direct or options.precondition == "whiten" or options.has_kinks:
-        return 0
-    if options.is_pinball and options.is_automatic:  # its method needs a factor
-        return 0
-    least, most = PROBE_STEPS[0], max(PROBE_STEPS[1], int(options.max_steps or 0))
-    if not can_factor:
-        return most
-    if shape.kind == "sparse":
-        work = m * n * min(m, n)
-        steps = work // (SPARSE_STEP_WORK * (shape.nonzeros + m))
-        return min(max(steps, least), most) if work > SPARSE_FACTOR_WORK else 0
-    if n < WIDE_COLUMNS or m <= n:
-        return 0
-    if options.method == "cg":
-        return most
-    if not (options.is_automatic and options.is_squared):
-        return 0
-    # Independent columns have the best condition that one can hope for (Marchenko and Pastur, 1967).
-    best_condition = (1 + math.sqrt(n / m)) / (1 - math.sqrt(n / m))
-    budget = n / COLUMNS_PER_STEP * (1 + 4 * n / m)  # the second term is for the factorization and its inverse
-    return math.ceil(budget) if expected_steps(best_condition) < budget else 0
+@partial(compiled, static=2)
+def _random_start(shape: tuple[int, int], dtype: DTypeLike, seed: Array) -> Array:
+    return jax.random.uniform(as_key(seed), shape, dtype, 0, _RANDOM_START)

@@ -1,8 +1,9 @@
 """From data and a plan to the problem that the loop runs on, and its preconditioner."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,15 +23,16 @@ from gradfit.data.compression import compress_by_cholesky, compress_by_qr
 from gradfit.data.devices import cpu_devices, default_device
 from gradfit.data.fingerprint import Fingerprint
 from gradfit.data.moments import column_spreads, means_and_variances, second_moments
+from gradfit.data.other_rows import in_columns
+from gradfit.data.passes import Source
 from gradfit.data.rows import Rows, is_sparse
-from gradfit.data.schema import NO_TERMS
+from gradfit.data.schema import Schema
 from gradfit.limits import check_factor_size
-from gradfit.options import Options
 from gradfit.solve.host_matrix import HostMatrix, HostProducts
 from gradfit.solve.matrix_free import probe, scaling_of
 from gradfit.solve.on_rows import problem_of_rows
 from gradfit.solve.padding import with_longer_products, with_more_rows
-from gradfit.solve.plan import Plan, Shape, plans
+from gradfit.solve.plan import Controls, Plan, Route, Spec
 from gradfit.solve.unmeasured import Unmeasured
 
 _IN_PLACE_VALUES = 2**21
@@ -43,7 +45,7 @@ class Prepared(NamedTuple):
     problem: Problem
     preconditioner: Preconditioner
     penalty: Penalty
-    compressed: Compressed | None = None
+    compressed: Any = None
     fingerprint: Fingerprint | None = None
     unmeasured: Unmeasured | None = None
     host: HostProducts | None = None  # keeps the problem's X alive
@@ -52,8 +54,21 @@ class Prepared(NamedTuple):
 
     @np.errstate(all="ignore")  # collinear columns have no inverse
     def face(self, intercept: bool, theta: Array, may_move: Array) -> Face:
-        assert self.compressed is not None
         return face_of(self.compressed.as_factor(), self.penalty, intercept, theta, may_move)
+
+    @property
+    def is_singular(self) -> bool:
+        """Whether there is no factor, and there are flat directions other than constant columns."""
+        found = self.preconditioner
+        return not self.compressed and bool((found.undetermined[1:] & (found.spread > 0)).any())
+
+    def precondition(self, route: Route) -> Precondition:
+        return route.if_collinear if route.if_collinear and self.is_singular else route.precondition
+
+    def for_the_loop(self, plan: Plan) -> Preconditioner:
+        if self.compressed and not plan.route.on_rows:
+            return self.preconditioner
+        return for_the_rows(self.preconditioner, self.problem, as_loss(plan.spec.loss))
 
 
 class Grid(NamedTuple):
@@ -63,116 +78,93 @@ class Grid(NamedTuple):
     seeds: Sequence[Seed]
 
 
-def shape_of(data: Rows | Compressed, options: Options) -> Shape:
-    """Also refuses what no route can fit."""
-    if isinstance(data, Compressed):
-        if not data.rows:
-            raise ValueError("there are no rows of positive weight to fit")
-        if not data.features:  # a stream's levels are known only now
-            raise ValueError(NO_TERMS)
-        return Shape("compressed", data.rows, data.features)
-    if not data.used:
-        raise ValueError("every weight is zero" if len(data) else "there are no rows to fit")
-    if not is_sparse(data.X):
-        return Shape("dense" if data.on_host else "device", data.used, data.features)
-    return Shape("sparse", data.used, data.features, data.X.nnz)
+def prepare(source: Source, plan: Plan) -> Prepared | None:
+    """None if the data turns out not to suit the route's form."""
+    (spec, route, controls), rows = plan, source.data
+    if route.form == "compressed":
+        prepared: Prepared | None = factored(source.whole, spec)
+    elif route.form == "matrix-free":
+        prepared = _matrix_free(rows, plan)
+    else:
+        prepared = _unmeasured(rows, plan) if route.form == "rows alone" else _with_a_factor(rows, plan)
+        if prepared and route.on_rows:
+            in_place = not spec.has_kinks and (is_sparse(rows.X) or _is_quicker_in_place(rows, prepared, plan))
+            problem, host = _on_rows(
+                with_more_rows(rows) if route.pads_rows else rows, prepared.penalty, plan, in_place
+            )
+            prepared = prepared._replace(problem=problem, host=host)
+    if prepared and route.batches:
+        pool = prepared.problem
+        if not route.on_rows or prepared.host or len(pool.y) != len(rows):
+            rows = rows.with_weights_in_range()
+            pool = problem_of_rows(rows, prepared.penalty, spec.intercept, controls.float_type, is_pool=True)
+        prepared = prepared._replace(pool=pool)
+    return prepared and with_validation(prepared, source.described.schema, plan)
 
 
-def prepare(data: Rows | Compressed, plan: Plan, options: Options) -> Prepared | None:
-    """None if the data turns out not to suit the plan."""
-    if isinstance(data, Compressed):
-        return factored(data, options)
-    prepared = _for_the_cost(data, plan, options)
-    if prepared is None or not options.is_batched:
-        return prepared
-    if options.costs_on_rows and prepared.host is None and len(prepared.problem.y) == len(data):
-        return prepared._replace(pool=prepared.problem)
-    rows = data.with_weights_in_range()
-    return prepared._replace(
-        pool=problem_of_rows(rows, prepared.penalty, options.intercept, options.float_type, is_pool=True)
+def first_prepared(source: Source, plans: Iterable[Plan]) -> tuple[int, Prepared]:
+    """With the place of its plan."""
+    for place, plan in enumerate(plans):
+        if prepared := prepare(source, plan):
+            return place, prepared
+    raise too_collinear(source.shape.features)
+
+
+def too_collinear(features: int) -> ValueError:
+    return ValueError(
+        f"the columns are too nearly collinear to fit without a factor, and {features:,} are too many for one; "
+        "add a penalty with l2, or raise max_steps"
     )
 
 
-def _for_the_cost(data: Rows, plan: Plan, options: Options) -> Prepared | None:
-    if plan.route == "matrix-free":
-        return _matrix_free(data, plan, options)
-    prepared = _unmeasured(data, options) if plan.route == "rows alone" else _with_a_factor(data, plan, options)
-    if prepared is None or not options.costs_on_rows:
-        return prepared
-    rows = with_more_rows(data) if options.compress else data  # else the user wants to time a step on these rows
-    in_place = is_sparse(data.X) or _is_quicker_in_place(data, prepared.preconditioner, options)
-    problem, host = _on_rows(rows, prepared.penalty, options, in_place and not options.has_kinks)
-    return prepared._replace(problem=problem, host=host)
+def _with_a_factor(rows: Rows, plan: Plan) -> Prepared | None:
+    if plan.route.form == "qr":
+        return factored(compress_by_qr(rows), plan.spec)
+    if not rows.is_tall:
+        return None
+    precision = np.float32 if plan.route.form == "float32 cholesky" else np.float64
+    compressed = compress_by_cholesky(rows, second_moments(rows, precision), plan.route.allowed_error, precision)
+    return None if compressed is None else factored(compressed, plan.spec)
 
 
-def _with_a_factor(rows: Rows, plan: Plan, options: Options) -> Prepared | None:
-    if plan.route == "qr":
-        return factored(compress_by_qr(rows), options)
-    precision = np.float32 if plan.route == "float32 cholesky" else np.float64
-    compressed = compress_by_cholesky(rows, second_moments(rows, precision), plan.allowed_error, precision)
-    return None if compressed is None else factored(compressed, options)
-
-
-def _unmeasured(rows: Rows, options: Options) -> Prepared | None:
+def _unmeasured(rows: Rows, plan: Plan) -> Prepared | None:
     """Its problem is a blank row, whose cost is NaN."""
-    mean, variance = means_and_variances(rows)
+    (mean, variance), spec = means_and_variances(rows), plan.spec
     if not np.isfinite(variance).all():
         return None
-    penalty = options.penalty(rows.features, column_spreads(rows) if options.standardize else None)
-    scaling = scaling_of(mean, variance, rows, penalty, options)
+    penalty = spec.penalty(rows.features, partial(column_spreads, rows))
+    scaling = scaling_of(mean, variance, rows, penalty, spec.intercept)
     X, y = np.zeros((1, rows.features)), np.full((1, rows.y.shape[1]), np.nan)
-
-    def usual() -> Prepared | None:
-        return next(
-            filter(None, (prepare(rows, plan, options) for plan in plans(shape_of(rows, options), options)[1:])), None
-        )
-
-    unmeasured = Unmeasured(rows, rows, penalty, np.asarray(scaling.y_scale), usual)
-    return Prepared(
-        Problem(X, y, float(options.intercept), None, 1.0, penalty), scaling, penalty, unmeasured=unmeasured
-    )
+    usual = [plan._replace(route=route) for route in plan.route.inner]
+    unmeasured = Unmeasured(rows, penalty, np.asarray(scaling.y_scale), lambda: first_prepared(Source(rows), usual)[1])
+    return Prepared(Problem(X, y, float(spec.intercept), None, 1.0, penalty), scaling, penalty, unmeasured=unmeasured)
 
 
 def as_task(
-    prepared: Prepared, options: Options, grid: Grid | None = None, is_arriving: bool = False
+    prepared: Prepared, plan: Plan, grid: Grid | None = None, place: Place | None = None
 ) -> tuple[Recipe, Task]:
     """What the loop is given."""
-    problem, has_factor = prepared.problem, prepared.compressed is not None
-    preconditioner, rows = loop_preconditioner(prepared, options), len((prepared.pool or problem).y)
-    shape = (len(preconditioner.mean) + 1, len(preconditioner.y_scale))
-    recipe = options.recipe(shape[0] * shape[1] * (len(grid.rates) * len(grid.seeds) if grid else 1), has_factor)
-    settings = options.settings(shape, options.float_type, options.step_limit(rows, has_factor, is_arriving))
-    recipe = recipe._replace(
-        may_be_flat=has_factor and bool(preconditioner.undetermined.any()), measures=not prepared.unmeasured
+    problem, preconditioner, (_, route, controls) = prepared.problem, prepared.for_the_loop(plan), plan
+    shape, has_factor = (len(preconditioner.mean) + 1, len(preconditioner.y_scale)), bool(prepared.compressed)
+    may_copy = has_factor and not isinstance(problem.X, HostMatrix | Sparse)
+    recipe = plan.recipe(
+        shape[0] * shape[1] * (len(grid.rates) * len(grid.seeds) if grid else 1),
+        precondition=prepared.precondition(route),
+        centres=may_copy and (not route.on_rows or _is_offset(preconditioner)),
+        may_be_flat=has_factor and bool(preconditioner.undetermined.any()),
+        measures=not prepared.unmeasured,
     )
-    if options.costs_on_rows or not has_factor:
-        recipe = recipe._replace(
-            centres=bool(_is_offset(preconditioner) and has_factor and not isinstance(problem.X, HostMatrix | Sparse))
-        )
-    recipe = recipe._replace(precondition=precondition_used(prepared, options))
-    if recipe.precondition == "centre" and options.is_automatic and not options.resume:
+    settings = plan.settings(shape, controls.float_type)
+    if recipe.precondition == "centre" and route.is_automatic and not controls.resume:
         settings = settings._replace(theta0=None)  # a start's flat part would stay for good
-    place = Place() if is_arriving else place_in_rows(prepared, recipe, options)
+    place = place or place_in_rows(prepared, plan)
     return recipe, Task(
         problem=problem,
         preconditioner=preconditioner,
-        settings=_for_each_run(settings, shape, options, grid) if grid else settings,
+        settings=_for_each_run(settings, shape, controls, grid) if grid else settings,
         pool=prepared.pool and Pool(prepared.pool, place),
         validation=prepared.validation,
     )
-
-
-def precondition_used(prepared: Prepared, options: Options) -> Precondition:
-    chosen = options.chosen_precondition(has_factor=prepared.compressed is not None)
-    if chosen == "scale" and options.precondition is None and not prepared.compressed:
-        return "centre" if is_singular(prepared.preconditioner) else chosen  # scaling would change the least norm
-    return chosen
-
-
-def loop_preconditioner(prepared: Prepared, options: Options) -> Preconditioner:
-    if prepared.compressed is not None and not options.costs_on_rows:
-        return prepared.preconditioner
-    return for_the_rows(prepared.preconditioner, prepared.problem, as_loss(options.loss))
 
 
 def outline(prepared: Prepared) -> np.ndarray:
@@ -181,15 +173,15 @@ def outline(prepared: Prepared) -> np.ndarray:
     return np.hstack([found.rows, found.mean, found.spread, found.y_scale])
 
 
-def place_in_rows(prepared: Prepared, recipe: Recipe, options: Options) -> Place:
+def place_in_rows(prepared: Prepared, plan: Plan) -> Place:
     """Where in the rows the run stands. With new rows, a resumed run begins an epoch."""
-    earlier = options.resume
+    earlier = plan.controls.resume
     if earlier is None:
         return Place()
     before, now = earlier.outline, outline(prepared)
     if before.shape == now.shape and np.allclose(before, now, rtol=1e-9, atol=0):
         return earlier.place
-    if earlier.state is not None and (recipe.precondition != "none" or recipe.method.chooses_rate):
+    if earlier.state is not None and (plan.route.precondition != "none" or plan.route.chooses_rate):
         raise ValueError(
             "that run took its rate or its coordinates from its rows, so it can resume only on the same ones; "
             "to start again from its theta, pass theta0=model.theta"
@@ -197,56 +189,71 @@ def place_in_rows(prepared: Prepared, recipe: Recipe, options: Options) -> Place
     return Place(as_step(earlier.steps), as_step(max(earlier.steps, earlier.place.epoch)))
 
 
-def _for_each_run(settings: Settings, shape: tuple[int, int], options: Options, grid: Grid) -> Settings:
-    rates, seeds = grid.rates.astype(options.float_type), np.stack([key_words(seed) for seed in grid.seeds])
+def _for_each_run(settings: Settings, shape: tuple[int, int], controls: Controls, grid: Grid) -> Settings:
+    rates, seeds = grid.rates.astype(controls.float_type), np.stack([key_words(seed) for seed in grid.seeds])
     settings = settings._replace(tuning=settings.tuning._replace(learning_rate=rates), seed=seeds)
     if settings.theta0 is None:
         return settings
-    starts = [replace(options, seed=seed).start(shape, options.float_type) for seed in grid.seeds]
+    starts = [replace(controls, seed=seed).start(shape, controls.float_type) for seed in grid.seeds]
     return settings._replace(theta0=np.stack(starts))  # type: ignore[arg-type]
-
-
-def is_singular(preconditioner: Preconditioner) -> bool:
-    """Whether there are flat directions other than constant columns."""
-    return bool((preconditioner.undetermined[1:] & (preconditioner.spread > 0)).any())
 
 
 def _is_offset(preconditioner: Preconditioner) -> bool:
     return bool((absolute(preconditioner.mean) > _LARGE_OFFSET * preconditioner.spread).any())
 
 
-def _is_quicker_in_place(rows: Rows, preconditioner: Preconditioner, options: Options) -> bool:
+def _is_quicker_in_place(rows: Rows, prepared: Prepared, plan: Plan) -> bool:
     """Once the rows outgrow the cache, BLAS in threads takes a plain step in about half of XLA's time."""
-    is_plain = options.is_squared and not options.is_batched and rows.X.dtype == options.float_type == np.float64
-    return is_plain and rows.values >= _IN_PLACE_VALUES and not _is_offset(preconditioner)
+    is_plain = (
+        plan.spec.is_squared and not plan.route.batches and rows.X.dtype == plan.controls.float_type == np.float64
+    )
+    return is_plain and rows.values >= _IN_PLACE_VALUES and not _is_offset(prepared.preconditioner)
 
 
-def factored(compressed: Compressed, options: Options) -> Prepared:
+def factored(compressed: Compressed, spec: Spec) -> Prepared:
     factor = compressed.as_factor()
-    penalty = options.penalty(factor.features, factor.spread if options.standardize else None)
+    penalty = spec.penalty(factor.features, lambda: factor.spread)
     if penalty.has_ridge or penalty.kinks is not None:
         check_factor_size(factor.features, factor.features)
     with np.errstate(all="ignore"):  # collinear columns have no inverse
-        find_subspace = unexamined_space if options.has_kinks and options.is_squared else curved_subspace
-        preconditioner = precondition(factor, penalty, options.intercept, find_subspace)
-    return Prepared(factor.problem(penalty, options.intercept), preconditioner, penalty, compressed)
+        find_subspace = unexamined_space if spec.has_kinks and spec.is_squared else curved_subspace
+        preconditioner = precondition(factor, penalty, spec.intercept, find_subspace)
+    return Prepared(factor.problem(penalty, spec.intercept), preconditioner, penalty, compressed)
 
 
-def _matrix_free(rows: Rows, plan: Plan, options: Options) -> Prepared | None:
-    penalty = options.penalty(rows.features, column_spreads(rows) if options.standardize else None)
-    problem, host = _on_rows(rows, penalty, options, in_place=True)
-    if host is not None and options.is_squared:
+def _matrix_free(rows: Rows, plan: Plan) -> Prepared | None:
+    penalty = plan.spec.penalty(rows.features, partial(column_spreads, rows))
+    problem, host = _on_rows(rows, penalty, plan, in_place=True)
+    if host is not None and plan.spec.is_squared:
         problem = with_longer_products(problem)
-    found = probe(rows, problem, options, plan.probe_steps, may_give_up=plan.has_fallback and options.is_automatic)
-    if found is None:
+    if (found := probe(rows, problem, plan)) is None:
         return None
-    preconditioner, fingerprint = found
-    if is_singular(preconditioner) and plan.has_fallback and not is_sparse(rows.X):
-        return None  # a factor judges the rank better, and on dense rows it costs little more
-    return Prepared(problem, preconditioner, penalty, fingerprint=fingerprint, host=host)
+    prepared = Prepared(problem, found[0], penalty, fingerprint=found[1], host=host)
+    # A factor judges the rank better, and on dense rows it costs little more.
+    return None if prepared.is_singular and plan.route.has_fallback and not is_sparse(rows.X) else prepared
 
 
-def _on_rows(rows: Rows, penalty: Penalty, options: Options, in_place: bool) -> tuple[Problem, HostProducts | None]:
+def _on_rows(rows: Rows, penalty: Penalty, plan: Plan, in_place: bool) -> tuple[Problem, HostProducts | None]:
     rows = rows.with_weights_in_range()
     host = HostProducts(rows) if in_place and rows.on_host and default_device() in cpu_devices() else None
-    return problem_of_rows(rows, penalty, options.intercept, options.float_type, host), host
+    return problem_of_rows(rows, penalty, plan.spec.intercept, plan.controls.float_type, host), host
+
+
+def with_validation(prepared: Prepared, schema: Schema | None, plan: Plan) -> Prepared:
+    """With those rows as a problem in the columns of the fit."""
+    (spec, _, controls), found = plan, prepared.preconditioner
+    if controls.validation is None:
+        return prepared
+    try:
+        source = Source.of(in_columns(controls.validation, schema, len(found.mean), len(found.y_scale)))
+        if not source.described.weight:
+            raise ValueError("there are no rows of positive weight")
+        if rows := source.in_memory:
+            rows.require_finite()
+    except ValueError as error:
+        raise ValueError(f"validation: {error}") from None
+    if rows and not (spec.is_squared and rows.features**2 < rows.X.size):  # a sparse matrix's size is its entries'
+        problem = problem_of_rows(rows.with_weights_in_range(), Penalty(), spec.intercept, controls.float_type)
+    else:
+        problem = source.compressed().whole.as_factor().problem(Penalty(), spec.intercept)
+    return prepared._replace(validation=problem)

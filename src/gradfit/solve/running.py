@@ -1,91 +1,105 @@
-"""From a prepared problem to its finalised result."""
+"""Trying routes in turn, and the usual solver: prepare the data, run the compiled loop, and refine."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from operator import itemgetter
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from gradfit.core.arrays import as_step
 from gradfit.core.error import finalise, rounding_error
 from gradfit.core.jax_settings import own_settings
+from gradfit.core.loop import State
+from gradfit.core.objective import Place
 from gradfit.core.result import CONVERGED, Result, Status
 from gradfit.core.stopping import default_tol
 from gradfit.core.task import Task
 from gradfit.data.devices import MOST_HOST_COLUMNS, cpu_device, on_device
-from gradfit.options import Options
+from gradfit.data.passes import Source
 from gradfit.solve import driver, runs
 from gradfit.solve.driver import Run
 from gradfit.solve.padding import with_longer_pool, with_more_columns
-from gradfit.solve.plan import is_refined
-from gradfit.solve.prepare import Grid, Prepared, as_task, loop_preconditioner
+from gradfit.solve.plan import Controls, Plan, Route, Spec
+from gradfit.solve.prepare import Grid, Prepared, as_task, prepare, too_collinear
+from gradfit.solve.refinement import refine
 
 
-def run(prepared: Prepared, options: Options) -> Run:
-    if options.is_direct:
-        return Run(_solved_directly(prepared, options))
-    ended = finalised(descend(prepared, options), prepared, options)
-    is_whitened = is_refined(options) and prepared.compressed is not None and not options.has_kinks
-    if is_whitened and ended.result.status.name == "diverged":
-        return Run(_solved_directly(prepared, options))  # rounding spoilt the whitener, and the error will say so
-    return ended
+class Solution(NamedTuple):
+    source: Source
+    plan: Plan
+    prepared: Prepared
+    result: Result
+    state: State | None = None  # to go on from; None where θ is all that the method remembers
+    place: Place = Place()
+    columns: Any = None  # of a working set. The rest then concerns only those, and every other slope is 0.
 
 
-def descend(prepared: Prepared, options: Options, grid: Grid | None = None, others: Sequence[Prepared] = ()) -> Run:
+def solved(source: Source, spec: Spec, routes: Iterable[Route], controls: Controls) -> Solution:
+    found: Solution | None = None
+    for route in routes:
+        if found is None or route.is_retry:
+            found = route.solver(source, Plan(spec, route, controls)) or found
+        status = found and found.result.status.name
+        if status == "converged" or (status == "max_steps" and controls.max_steps is not None):
+            break
+    if found is None:
+        raise too_collinear(source.shape.features)
+    return found
+
+
+def in_the_loop(source: Source, plan: Plan, descended: Result | None = None) -> Solution | None:
+    """A path has run the loop already, and gives that result."""
+    if (prepared := prepare(source, plan)) is None:
+        return None
+    if plan.route.is_direct:
+        return Solution(source, plan, prepared, _factors_own(prepared, plan.controls))
+    result, state, place = Run(descended) if descended else descend(prepared, plan)
+    result = finalised(result, prepared, plan)
+    if plan.route.refines:
+        if result.status.name == "diverged" and not plan.spec.has_kinks:
+            result = _factors_own(prepared, plan.controls)  # rounding spoilt the whitener, and the error will say so
+        result = refine(result, prepared, source, plan)
+    return Solution(source, plan, prepared, result, None if plan.route.is_retry else state, place)
+
+
+def descend(prepared: Prepared, plan: Plan, grid: Grid | None = None, others: Sequence[Prepared] = ()) -> Run:
     """In a sweep, `others` may hold the data of each seed after the first."""
-    recipe, task = as_task(prepared, options, grid)
+    recipe, task = as_task(prepared, plan, grid)
     with where_fastest(task):
-        ended = driver.drive(
-            recipe, task, options.progress, options.resume, [as_task(each, options)[1] for each in others]
-        )
-    if not prepared.unmeasured:
-        return ended
-    if not others:
-        return ended._replace(result=prepared.unmeasured.settled(ended.result, task.settings.theta0))
+        tasks = [as_task(each, plan)[1] for each in others]
+        ended = driver.drive(recipe, task, plan.controls.progress, plan.controls.resume, tasks)
     results = [
-        each.unmeasured.settled(jax.tree.map(itemgetter(seed), ended.result), task.settings.theta0)
+        each.unmeasured.settled(jax.tree.map(itemgetter(seed if others else ...), ended.result), task.settings.theta0)
         for seed, each in enumerate([prepared, *others])
         if each.unmeasured
     ]
-    return ended._replace(result=jax.tree.map(lambda *each: np.stack(each), *results))
+    if not results:
+        return ended
+    return ended._replace(result=jax.tree.map(lambda *each: np.stack(each), *results) if others else results[0])
 
 
-def each_of(together: Run, grid: Grid) -> Iterator[Run]:
-    """The runs of a sweep, rate by rate, and for each rate seed by seed."""
-    assert together.state is not None
-    leaves, structure = jax.tree.flatten(jax.device_get((together.result, together.state._replace(history=None))))
-    for rate, seed in np.ndindex(len(grid.rates), len(grid.seeds)):
-        result, state = jax.tree.unflatten(structure, [leaf[seed, rate] for leaf in leaves])
-        yield Run(result, state, together.place)
-
-
-def finalised(ended: Run, prepared: Prepared, options: Options) -> Run:
-    result = ended.result
+def finalised(result: Result, prepared: Prepared, plan: Plan) -> Result:
     if result.may_move is not None:
-        face = prepared.face(options.intercept, result.theta, result.may_move)
-        result = result._replace(face=face._replace(rounding=0 * face.rounding) if options.is_pinball else face)
-    preconditioner = loop_preconditioner(prepared, options).on(result.face)
+        face = prepared.face(plan.spec.intercept, result.theta, result.may_move)
+        result = result._replace(face=face._replace(rounding=0 * face.rounding) if plan.spec.is_pinball else face)
     if result.history is not None:
         result = result._replace(history=jax.tree.map(itemgetter(result.history.step >= 0), result.history))
     with np.errstate(all="ignore"):  # theta may have blown up
-        result = finalise(result, rounding_error(result.theta, preconditioner), options.tolerance())
-    return ended._replace(result=result)
+        floor = rounding_error(result.theta, prepared.for_the_loop(plan).on(result.face))
+        return finalise(result, floor, plan.controls.tolerance())
 
 
 @own_settings()
-def stable_rate(prepared: Prepared, options: Options) -> float:
+def stable_rate(prepared: Prepared, plan: Plan) -> float:
     """Apart from the run, since few runs need it, and with batches it costs a pass over the rows."""
     if prepared.unmeasured:
-        measured = prepared.unmeasured.measured
-        return np.nan if measured is None else stable_rate(measured, options)
-    recipe, task = as_task(prepared, replace(options, resume=None))
+        return stable_rate(prepared.unmeasured.measured, plan) if prepared.unmeasured.measured else np.nan
+    recipe, task = as_task(prepared, plan, place=Place())
     with where_fastest(task):
-        return float(
-            runs.stable_rate(
-                recipe, with_longer_pool(recipe, with_more_columns(recipe, driver.in_dtype(task), is_brief=False))
-            )
-        )
+        task = with_longer_pool(recipe, with_more_columns(recipe, driver.in_dtype(task), is_brief=False))
+        return float(runs.stable_rate(recipe, task))
 
 
 def where_fastest(task: Task) -> AbstractContextManager[None]:
@@ -94,19 +108,10 @@ def where_fastest(task: Task) -> AbstractContextManager[None]:
     return on_device(cpu_device() if is_compressed and task.problem.X.shape[1] <= MOST_HOST_COLUMNS else None)
 
 
-def _solved_directly(prepared: Prepared, options: Options) -> Result:
-    """The factor's own optimum, with no descent."""
-    preconditioner = prepared.preconditioner
-    assert preconditioner.optimum is not None
-    tol = options.tol or default_tol(options.float_type)  # tol=0 asks for every step, and there are none
-    with np.errstate(all="ignore"):
-        theta = preconditioner.whitened.theta(preconditioner.optimum)
-        result = Result(
-            theta=theta.astype(options.float_type),
-            cost=(preconditioner.unexplained**2).sum() / 2,
-            steps=np.array(0),
-            status=Status(np.array(CONVERGED)),
-            error=np.array(np.finfo(options.float_type).eps),
-            history=None,
-        )
-        return finalise(result, rounding_error(theta, preconditioner), tol)
+@np.errstate(all="ignore")
+def _factors_own(prepared: Prepared, controls: Controls) -> Result:
+    """The optimum, with no descent."""
+    found, dtype = prepared.preconditioner, controls.float_type
+    theta, cost = found.whitened.theta(found.optimum), (found.unexplained**2).sum() / 2
+    result = Result(theta.astype(dtype), cost, as_step(0), Status(np.array(CONVERGED)), np.finfo(dtype).eps, None)
+    return finalise(result, rounding_error(theta, found), controls.tol or default_tol(dtype))  # tol=0 asks for steps

@@ -83,7 +83,7 @@ def judge(recipe: Recipe, task: Task, state: State, step: Array) -> tuple[State,
 
 @partial(compiled, static=1)
 def stable_rate(recipe: Recipe, task: Task) -> Array:
-    return recipe.method.stable_rate(task.objective(recipe), task.settings.tuning._replace(learning_rate=None))
+    return recipe.stable_rate(task.objective(recipe), task.settings.tuning._replace(learning_rate=None))
 
 
 def _for_each_run(function: Callable[..., Any], recipe: Recipe, task: Task, *states: State) -> Any:
@@ -124,16 +124,15 @@ def _with_data(task: Task, data: tuple[Any, ...]) -> Task:
 
 
 def _is_sweep(task: Task) -> bool:
-    return np.ndim(task.settings.tuning.learning_rate) > 0  # type: ignore[arg-type]
+    return np.ndim(task.settings.tuning.learning_rate) > 0
 
 
 def _steps_together(recipe: Recipe, task: Task) -> bool:
     """A compressed step or a batch is too small to run alone. In turn, the rows' residuals are held just once."""
     rates, seeds = task.settings.tuning.learning_rate, task.settings.seed
-    assert rates is not None
     assert seeds is not None
     values = len(seeds) * len(rates) * math.prod(task.problem.y.shape[-2:])
-    is_small_batched = recipe.method.in_batches and isinstance(task.problem.X, jax.Array) and values < _TOGETHER_VALUES
+    is_small_batched = task.pool is not None and isinstance(task.problem.X, jax.Array) and values < _TOGETHER_VALUES
     return np.ndim(task.problem.ones) > 1 or is_small_batched
 
 

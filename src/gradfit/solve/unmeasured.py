@@ -15,7 +15,6 @@ from gradfit.core.jax_settings import own_settings
 from gradfit.core.penalty import Penalty
 from gradfit.core.result import DIVERGED, Result, Status
 from gradfit.core.stopping import BLOWN_UP
-from gradfit.data.compressed import Compressed
 from gradfit.data.other_rows import mean_squared_errors
 from gradfit.data.rows import Rows
 from gradfit.data.streams import Stream
@@ -26,7 +25,6 @@ _UNCHANGED = 1e-10  # of the squares of y and of the residuals: a smaller differ
 @dataclass
 class Unmeasured:
     rows: Rows | Stream
-    tally: Rows | Compressed  # has their number and their columns' names
     penalty: Penalty
     y_scale: np.ndarray
     prepare: Callable[[], Any]  # in the usual way

@@ -5,17 +5,19 @@ from typing import TypedDict
 from numpy.typing import ArrayLike
 
 from gradfit.core.batches import CountName
+from gradfit.core.checks import Precision
 from gradfit.core.losses import LossFunction, LossName
+from gradfit.core.methods import Optimizer, Schedule
 from gradfit.core.preconditioner import PreconditionName
 from gradfit.core.sampling import SamplingName
 from gradfit.core.seeds import Seed
 from gradfit.core.task import StopName
-from gradfit.data.sources import ValidationLike
+from gradfit.data.devices import Device
+from gradfit.data.sources import Columns, Missing, ValidationLike
 from gradfit.model import Model
-from gradfit.option_checks import Missing
-from gradfit.options import Columns, Device, MethodName, Precision, Theta0
+from gradfit.options import MethodName
 from gradfit.penalties import Bounds, PerSlope
-from gradfit.protocols import Optimizer, Schedule
+from gradfit.solve.plan import Theta0
 
 
 class FitOptions(TypedDict, total=False):

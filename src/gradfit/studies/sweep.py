@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import cycle, product
+from itertools import product
 from typing import Any, NamedTuple, Unpack, overload
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -17,16 +18,18 @@ from gradfit import messages
 from gradfit.core.checks import check_count, check_names
 from gradfit.core.seeds import as_integer, listed_seeds
 from gradfit.data.sources import DataLike
-from gradfit.data.streams import Stream
 from gradfit.data.synthetic_data import Synthetic
 from gradfit.errors import RankWarning
-from gradfit.job import Job, opened
+from gradfit.job import opened
 from gradfit.model import Model
 from gradfit.model.when_asked import may_wait, when_asked
 from gradfit.options import DEFAULTS, chosen
-from gradfit.solve.arriving import run_as_rows_arrive
-from gradfit.solve.prepare import Grid, Prepared
-from gradfit.solve.running import descend, each_of, finalised, stable_rate
+from gradfit.routes import routes
+from gradfit.solve import running
+from gradfit.solve.arriving import as_rows_arrive
+from gradfit.solve.plan import Plan
+from gradfit.solve.prepare import Grid, Prepared, first_prepared
+from gradfit.solve.running import Solution, finalised, stable_rate
 from gradfit.studies.keywords import FitOptions
 from gradfit.text import aligned, number
 
@@ -152,45 +155,46 @@ def _sweep(sources: list[Any], y: Any, arguments: dict[str, Any], grid: Grid, si
 
     The rates and the seeds step together. The batch sizes share the prepared data, and each compiles.
     """
-    models, used, prepared = [], [], list[Prepared]()
+    models, used, prepared, place = [], [], list[Prepared](), 0
     with ExitStack() as stack:
         jobs = [stack.enter_context(opened(X, y, arguments)) for X in sources]
-        first = jobs[0]
-        if isinstance(first.data, Stream) and not first.data.rereadable and len(sizes) > 1:
+        source, (spec, controls) = jobs[0].source, jobs[0].options.parts()
+        if not source.shape.is_rereadable and len(sizes) > 1:
             raise ValueError("each batch size takes its own pass over the rows, and an iterator can be read only once")
         for size in sizes:
-            options = replace(first.options, batch_size=size)
-            if isinstance(first.data, Stream):
-                arrived, together = run_as_rows_arrive(first.data, options, first.validation, grid)
-                prepared = [arrived]
+            plans = [
+                Plan(spec, each, controls) for each in routes(source.shape, replace(jobs[0].options, batch_size=size))
+            ]
+            if source.shape.kind == "stream":
+                together = as_rows_arrive(source, plans[0], grid)
+                seeds, prepared = [together], [together.prepared]
             else:
-                prepared = prepared or [_prepared(job) for job in jobs]
-                together = descend(prepared[0], options, grid, prepared[1:])
-            for (rate, seed), run, (job, data) in zip(
-                product(*grid), each_of(together, grid), cycle(zip(jobs, prepared, strict=True)), strict=False
-            ):
-                own = {**job.arguments, "learning_rate": rate, "seed": seed, "batch_size": size}
-                ended = finalised(run, data, options)
-                models.append(replace(job, options=options, arguments=own).model(ended, data))
-            used.append((prepared, options))
+                if not prepared:
+                    (place, *_), prepared = zip(*(first_prepared(job.source, plans) for job in jobs), strict=True)
+                run = running.descend(prepared[0], plans[place], grid, prepared[1:])
+                seeds = [
+                    Solution(job.source, plans[place], data, *run) for job, data in zip(jobs, prepared, strict=True)
+                ]
+            _, plan, _, result, state, *_ = seeds[0]
+            leaves, structure = jax.tree.flatten(jax.device_get((result, state and state._replace(history=None))))
+            for rate, seed in np.ndindex(len(grid.rates), len(grid.seeds)):
+                result, state = jax.tree.unflatten(structure, [leaf[seed, rate] for leaf in leaves])
+                solution = seeds[seed % len(seeds)]
+                solution = solution._replace(result=finalised(result, solution.prepared, plan), state=state)
+                own = {"learning_rate": grid.rates[rate], "seed": grid.seeds[seed], "batch_size": size}
+                models.append(jobs[0]._replace(arguments={**jobs[0].arguments, **own}).model(solution))
+            used.append((prepared, plan))
 
         @cache
         def stable_rates() -> np.ndarray:
-            limits = np.array([np.min([stable_rate(data, options) for data in some]) for some, options in used])
+            limits = np.array([np.min([stable_rate(data, plan) for data in some]) for some, plan in used])
             used.clear()  # which frees the rows
             return limits
 
         if not prepared[0].unmeasured:  # it is cheap, and the rows may change later
             stable_rates()
-    warning = messages.undetermined_columns(models[0], ended.result, data, first.options)
+    warning = messages.undetermined_columns(models[0], solution)
     return _Part(np.reshape(np.array(models), (len(sizes), len(grid.rates), -1)), stable_rates, warning)
-
-
-def _prepared(job: Job) -> Prepared:
-    for _, prepared in job.prepared():
-        return prepared
-    assert not isinstance(job.data, Stream)
-    raise messages.too_collinear(job.data.features)
 
 
 def _listed_sizes(batch_sizes: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """The default for a loss that isn't squared: a few passes over the rows, which may stream or lie in other processes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,78 +9,81 @@ from gradfit.core.arrays import EPS
 from gradfit.core.error import finalise, rounding_error, slope_size
 from gradfit.core.factor import CORRECTABLE_ERROR
 from gradfit.core.history import History, joined
-from gradfit.core.losses import HUBER_THRESHOLD, Pinball, as_loss
+from gradfit.core.losses import HUBER_THRESHOLD as HUBER_THRESHOLD
+from gradfit.core.losses import WITH_NO_SCALE, as_loss
+from gradfit.core.losses import Pinball as Pinball
 from gradfit.core.result import CONVERGED, Result, Status
 from gradfit.core.typical import typical_deviation
-from gradfit.data.compression import compress_chunk
-from gradfit.data.passes import Passes, Subset
+from gradfit.data.compression import compress_chunk as compress_chunk
+from gradfit.data.passes import Source, Subset
 from gradfit.data.residuals import exactly_transformed
-from gradfit.data.rows import Rows
-from gradfit.options import Options
+from gradfit.data.rows import Rows as Rows
+from gradfit.options import Options as Options
+from gradfit.solve.host_loop import Visit, followed
+from gradfit.solve.plan import Plan, Spec
 from gradfit.solve.prepare import Prepared, factored
 from gradfit.solve.robust.band import by_bands, sample_size
 from gradfit.solve.robust.frame import Frame
 from gradfit.solve.robust.newton import by_newton
+from gradfit.solve.running import Solution, solved
 
 _START_ROWS = (2_048, 20)  # of the sample that gives a smooth loss its start: in all, or for each parameter
 _SETTLED = 1e-6  # an error above this is more than rounding
 _PERFECT = 16 * EPS  # of y's size, for the residuals of least squares
 
 
-def fit_in_passes(passes: Passes, prepared: Prepared, options: Options) -> Result:
+def in_passes(given: Source, plan: Plan) -> Solution:
     """One target after another."""
-    shape = (passes.whole.features + 1, passes.whole.width - passes.whole.features)
-    start = options.start(shape, np.float64)
-    results = []
-    for target in range(shape[1]):
-        own = replace(passes, target=target)
-        result = _of_target(own, prepared, None if start is None else np.asarray(start)[:, target], options)
-        results.append(_refined(result, own, prepared, options) if result.status.name == "stalled" else result)
+    source, controls = given.compressed(), plan.controls
+    prepared = factored(source.whole, plan.spec)
+    n, targets = source.whole.features, source.whole.width - source.whole.features
+    start, results = controls.start((n + 1, targets), np.float64), []
+    for target in range(targets):
+        own = replace(source, target=target)
+        result = _of_target(own, prepared, None if start is None else np.asarray(start)[:, target], plan)
+        results.append(_refined(result, own, prepared, plan) if result.status.name == "stalled" else result)
+    each = Result(*zip(*results, strict=True))._asdict()
     worst = max(results, key=lambda result: (result.status.name == "diverged", result.status.name != "converged"))
-    return Result(
-        theta=np.hstack([result.theta for result in results]).astype(options.float_type),
-        cost=np.sum([result.cost for result in results]),
-        steps=np.max([result.steps for result in results]),
+    result = Result(
+        theta=np.hstack(each["theta"]).astype(controls.float_type),
+        cost=np.sum(each["cost"]),
+        steps=np.max(each["steps"]),
         status=worst.status,
-        error=np.max([result.error for result in results]),
-        history=_side_by_side([result.history for result in results if result.history])
-        if options.keeps_history
-        else None,
-        scale=np.concatenate([result.scale for result in results if result.scale is not None])
-        if worst.scale is not None
-        else None,
-        ties=np.any([np.zeros(shape[0] - 1) if result.ties is None else result.ties for result in results], axis=0),
-        dual_square=np.max([result.dual_square or 0.0 for result in results]),
+        error=np.max(each["error"]),
+        history=_side_by_side(each["history"]) if controls.keeps_history else None,
+        scale=None if worst.scale is None else np.concatenate(each["scale"]),
+        ties=np.any([np.zeros(n) if ties is None else ties for ties in each["ties"]], axis=0),
+        dual_square=np.max([square or 0.0 for square in each["dual_square"]]),
     )
+    return Solution(given, plan, prepared, result)
 
 
-def _refined(first: Result, passes: Passes, prepared: Prepared, options: Options) -> Result:
+def with_no_scale(source: Source, plan: Plan) -> Solution | None:
+    """Steps can jam as Huber's σ nears 0. The median's fit is the optimum if its dual values prove that σ is 0."""
+    median = solved(source, replace(plan.spec, loss=WITH_NO_SCALE), plan.route.inner, plan.controls)
+    result = median.result._replace(scale=np.zeros(median.result.theta.shape[1]))
+    is_proved = result.converged and result.dual_square is not None and result.dual_square <= 1
+    return median._replace(result=result, state=None) if is_proved else None
+
+
+def _refined(first: Result, source: Source, prepared: Prepared, plan: Plan) -> Result:
     """Fit what is left, on whitened columns. Both are worked out in doubled precision, and then need no more."""
-    rows, found, theta = passes.data, prepared.preconditioner, np.asarray(first.theta)
-    steps_left = int(options.step_limit()) - int(first.steps)
-    is_at_hand = isinstance(rows, Rows) and rows.on_host and not passes.is_distributed
-    if (
-        not (is_at_hand and as_loss(options.loss).is_convex and steps_left and found.whitener.any())
-        or options.has_ridge
-    ):
-        return first
-    assert isinstance(rows, Rows)
-    if not EPS * found.amplification**0.5 < CORRECTABLE_ERROR:  # the whitener itself is mostly rounding
-        return first
+    (spec, route, controls), rows, found = plan, source.in_memory, prepared.preconditioner
     whitener = np.asarray(found.whitener[:, found.whitener.any(axis=0)])
+    is_sound = whitener.size and EPS * found.amplification**0.5 < CORRECTABLE_ERROR
+    if not (rows and rows.on_host and is_sound and as_loss(spec.loss).is_convex) or spec.has_ridge:
+        return first
     basis = np.vstack([-found.mean @ whitener, whitener])
-    rest = exactly_transformed(replace(rows, y=rows.y[:, passes.target, None]), basis, theta)
-    whole, options = compress_chunk(rest), replace(options, max_steps=steps_left, resume=None, l2=0.0)
-    second = _of_target(Passes(rest, whole, False, False), factored(whole, options), None, options)
-    change = basis @ second.theta[1:] + np.eye(len(theta), 1) * second.theta[0]
-    theta = theta + change
+    rest = exactly_transformed(replace(rows, y=rows.y[:, source.target, None]), basis, np.asarray(first.theta))
+    left, spec = Source(rest).compressed(), Spec(spec.loss, spec.intercept)
+    controls = replace(controls, max_steps=plan.step_limit - int(first.steps), resume=None)
+    second = _of_target(left, factored(left.whole, spec), None, Plan(spec, route, controls))
+    theta = first.theta + (basis @ second.theta[1:] + np.eye(len(basis), 1) * second.theta[0])
     # The second fit's error is relative to its own small θ, and the whitener magnifies it.
-    frame = Frame.of(prepared, passes.target, passes.sample(_START_ROWS[0]), bool(options.intercept))
-    size = np.maximum(
-        np.linalg.norm(second.theta), EPS**0.25 * np.nan_to_num(typical_deviation(rest.y, rest.weights), posinf=0)
-    )
-    error = second.error * size * found.amplification**0.5 / frame.y_scale / slope_size(theta, frame.preconditioner)
-    error = np.maximum(error[0], EPS) if second.error < _SETTLED else np.inf
+    frame = Frame.of(prepared, source.target, source.sample(_START_ROWS[0]), spec.intercept)
+    typical = np.nan_to_num(typical_deviation(rest.y, rest.weights)[0], posinf=0)
+    size = max(np.linalg.norm(second.theta), EPS**0.25 * typical) * found.amplification**0.5 / frame.y_scale
+    error = second.error * size / slope_size(theta, frame.preconditioner)[0] if second.error < _SETTLED else np.inf
     if not (error < first.error or second.converged):
         return first
     steps = first.steps + second.steps
@@ -87,48 +91,47 @@ def _refined(first: Result, passes: Passes, prepared: Prepared, options: Options
         theta=theta,
         steps=steps,
         status=Status(np.array(CONVERGED)),
-        error=np.array(error),
-        history=first.history
-        and joined(first.history, History(np.array([steps]), theta[None], np.array([second.cost]))),
+        error=error,
+        history=first.history and joined(first.history, History(steps[None], theta[None], np.array([second.cost]))),
         ties=None if second.ties is None else (whitener != 0) @ second.ties,
     )
-    return finalise(result, float(np.finfo(options.float_type).eps), options.tolerance())
+    return finalise(result, float(np.finfo(controls.float_type).eps), controls.tolerance())
 
 
-def _of_target(passes: Passes, prepared: Prepared, theta0: np.ndarray | None, options: Options) -> Result:
-    loss, parameters = as_loss(options.loss), passes.whole.features + 1
-    is_linear = isinstance(loss.of, Pinball)
-    size = sample_size(passes.whole.rows, parameters) if is_linear else max(_START_ROWS[0], _START_ROWS[1] * parameters)
-    sample = passes.sample(size)
-    frame = Frame.of(prepared, passes.target, sample, bool(options.intercept))
-    result = _perfect_fit(prepared, frame, passes.target, sample) if loss.is_convex and not options.has_ridge else None
-    if result is None and not is_linear:
-        result = by_newton(passes, frame, frame.rows(sample), None if theta0 is None else frame.point(theta0), options)
-        if result is None:
-            options = replace(options, loss=Pinball(HUBER_THRESHOLD, HUBER_THRESHOLD))
-            sample = passes.sample(sample_size(passes.whole.rows, parameters))
-    if result is None:
-        result = by_bands(passes, frame, frame.rows(sample), options)
+@np.errstate(all="ignore")  # a step is infinite where the cost is flat
+def _of_target(source: Source, prepared: Prepared, theta0: np.ndarray | None, plan: Plan) -> Result:
+    (spec, _, controls), parameters = plan, source.whole.features + 1
+    loss, tol, for_bands = as_loss(spec.loss), controls.tolerance(), sample_size(source.whole.rows, parameters)
+    sample = source.sample(for_bands if spec.is_pinball else max(_START_ROWS[0], _START_ROWS[1] * parameters))
+    frame = Frame.of(prepared, source.target, sample, spec.intercept)
+    if loss.is_convex and not spec.has_ridge and (perfect := _perfect_fit(prepared, frame, source.target, sample)):
+        result = followed(iter([perfect]), plan, tol)
+    elif spec.is_pinball:
+        result = followed(by_bands(source, frame, frame.rows(sample), plan), plan, tol)
+    else:
+        start = None if theta0 is None else frame.point(theta0)
+        result = followed(by_newton(source, frame, frame.rows(sample), start, plan), plan, tol)
+        if result.scale == 0:
+            median = plan._replace(spec=replace(spec, loss=WITH_NO_SCALE))
+            result = followed(by_bands(source, frame, frame.rows(source.sample(for_bands)), median), plan, tol)
     if loss.estimates_scale and result.scale is None:
         result = result._replace(scale=np.zeros(1))
-    with np.errstate(all="ignore"):
-        floor = max(float(rounding_error(result.theta, frame.preconditioner)), float(np.finfo(options.float_type).eps))
-        return finalise(result, floor, options.tolerance())
+    floor = max(float(rounding_error(result.theta, frame.preconditioner)), float(np.finfo(controls.float_type).eps))
+    return finalise(result, floor, tol)
 
 
-def _perfect_fit(prepared: Prepared, frame: Frame, target: int, sample: Subset) -> Result | None:
+def _perfect_fit(prepared: Prepared, frame: Frame, target: int, sample: Subset) -> Visit | None:
     """With no residual left, least squares has found the optimum of every loss."""
     given = prepared.preconditioner
-    assert given.optimum is not None
     if given.rounding or not given.unexplained[target] <= _PERFECT * frame.y_scale:
         return None
     theta = np.asarray(given.whitened.theta(given.optimum))[:, target]
     X, y = sample.values[:, :-1], sample.values[:, -1]
     error = abs(theta[0] + X @ theta[1:] - y).max() / (abs(theta[0]) + abs(X) @ abs(theta[1:]) + frame.y_scale).max()
-    return frame.result([(0, frame.point(theta), 0.0)], CONVERGED, max(error, EPS))
+    return frame.visit(0, frame.point(theta), 0.0, error)
 
 
-def _side_by_side(paths: list[History]) -> History:
+def _side_by_side(paths: Sequence[History]) -> History:
     """A target that ended sooner stays where it ended."""
     steps = np.unique(np.concatenate([path.step for path in paths]))
     places = [np.maximum(np.searchsorted(path.step, steps, "right") - 1, 0) for path in paths]

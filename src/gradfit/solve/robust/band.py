@@ -5,18 +5,21 @@ do those below. That can only lower the cost, so if none of them does change sid
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradfit.core.arrays import EPS
 from gradfit.core.losses import Pinball, as_loss
-from gradfit.core.result import MAX_STEPS, STALLED, Result
+from gradfit.core.result import Result
 from gradfit.data.blocks import CACHE_VALUES, fold
-from gradfit.data.passes import Found, Passes, Subset
+from gradfit.data.passes import Found, Source, Subset
 from gradfit.data.rows import Rows
-from gradfit.options import Options
-from gradfit.solve.robust.frame import Frame, fitted_in_the_loop
+from gradfit.solve.host_loop import Visit
+from gradfit.solve.plan import Controls, Plan
+from gradfit.solve.robust.frame import Frame
+from gradfit.solve.running import solved
 
 _STANDARD_ERRORS = 3.5  # of the first fit, that the band reaches on each side
 _ROUGH_TOL = 1e-3  # for a fit that only places the next band
@@ -41,65 +44,63 @@ class _Band(NamedTuple):
     rows: Subset  # with one for each side
 
 
-def by_bands(passes: Passes, frame: Frame, sample: Subset, options: Options) -> Result:
-    loss, steps, path = as_loss(options.loss).of, options.steps_done, []
+def by_bands(source: Source, frame: Frame, sample: Subset, plan: Plan) -> Iterator[Visit]:
+    loss, steps = as_loss(plan.spec.loss).of, plan.controls.steps_done
     assert isinstance(loss, Pinball)
 
     def fitted(rows: Subset, start: np.ndarray | None) -> tuple[np.ndarray, Result]:
         nonlocal steps
-        tol = options.tol if rows.is_whole else _ROUGH_TOL
-        limit = int(options.step_limit()) - steps
-        result = fitted_in_the_loop(rows.as_rows(), frame.options(options, tol=tol, max_steps=limit, theta0=start))
+        tol = plan.controls.tol if rows.is_whole else _ROUGH_TOL
+        controls = Controls(theta0=start, tol=tol, max_steps=plan.step_limit - steps, progress=False)
+        result = solved(*frame.problem_of(rows, plan), plan.route.inner, controls).result
         steps += int(result.steps)
         return np.asarray(result.theta)[:, 0], result
 
-    def ended(path: list[tuple[int, np.ndarray, float]], last: Result) -> Result:
-        found = frame.result(path, int(last.status.code), float(last.error))
-        return found._replace(ties=last.ties, dual_square=last.dual_square)
+    def last(cost: Any) -> Visit:
+        return frame.visit(steps, point, cost, result.error, ties=result.ties, dual_square=result.dual_square)
 
     point, result = fitted(sample, None)
     if sample.is_whole:
-        return ended([(steps, point, float(result.cost))], result)
+        yield last(result.cost)
+        return
 
-    parameters, total = len(point), passes.whole.rows
+    parameters, total = len(point), source.whole.rows
     variance = loss.over * loss.under / (loss.over + loss.under) ** 2 * parameters
     share = 2 * _STANDARD_ERRORS * math.sqrt(variance / len(sample.weights))
     wide_share, narrow_share = share, max(_NARROW_ROWS, 3 * math.sqrt(total * parameters)) / total
-    if narrow_share < share and (polished := _polished(passes, frame, loss, sample, point, share)) is not None:
+    if narrow_share < share and (polished := _polished(source, frame, loss, sample, point, share)) is not None:
         point, share = polished, narrow_share
     most, band = max(_BAND_VALUES // parameters, int(8 * math.sqrt(total * parameters))), None
-    for _ in range(_MOST_ROUNDS):
-        nearer = _band(passes, frame, loss, point, _width(frame, sample, point, share), most)
+    for rounds in range(1, _MOST_ROUNDS + 1):
+        nearer = _band(source, frame, loss, point, _width(frame, sample, point, share), most)
         if band is not None and nearer.cost > band.cost * (1 + 64 * EPS):  # the last band was too narrow to trust
             share = max(2 * share, wide_share / 2)
-            nearer = _band(passes, frame, loss, band.centre, _width(frame, sample, band.centre, share), most)
+            nearer = _band(source, frame, loss, band.centre, _width(frame, sample, band.centre, share), most)
         band = nearer
-        path.append((steps, band.centre, band.cost))
-        if steps >= options.step_limit():
-            return frame.result(path, MAX_STEPS, np.inf)
+        yield frame.visit(steps, band.centre, band.cost)
         point, result = fitted(band.rows, band.centre)
         if band.rows.is_whole:
-            cost, crossed = _check(passes, frame, loss, band, point)
+            cost, crossed = _check(source, frame, loss, band, point)
             if not crossed:
-                return ended([*path, (steps, point, cost)], result)
-            share *= 1 if len(path) < _USUAL_ROUNDS else 2
+                yield last(cost)
+                return
+            share *= 1 if rounds < _USUAL_ROUNDS else 2
         else:
             narrower = 2 * _STANDARD_ERRORS * math.sqrt(variance * share / most)
             is_tied = band.width <= 2 * _TIE * frame.y_scale
-            if is_tied or narrower > share / 2 or len(path) > _USUAL_ROUNDS:  # no narrower band would fit
+            if is_tied or narrower > share / 2 or rounds > _USUAL_ROUNDS:  # no narrower band would fit
                 most = min(4 * most, max(_LARGEST_BAND_VALUES // parameters, most))
             share = min(share, narrower)
-    return frame.result(path, STALLED, np.inf)
 
 
 def _polished(
-    passes: Passes, frame: Frame, loss: Pinball, sample: Subset, point: np.ndarray, share: float
+    source: Source, frame: Frame, loss: Pinball, sample: Subset, point: np.ndarray, share: float
 ) -> np.ndarray | None:
     """Newton steps, with the curvature from the rows near the fit. None if they don't help, as among ties."""
     basis, costs = frame.basis, []
 
     def of_block(X: np.ndarray, y: np.ndarray, weights: np.ndarray | None, point: np.ndarray, reach: float) -> Any:
-        X, y, shares = _block(passes, frame, X, y, weights)
+        X, y, shares = _block(source, frame, X, y, weights)
         residuals = _residuals(X, y, point)
         slopes, near = shares * np.where(residuals > 0, loss.over, -loss.under), np.flatnonzero(abs(residuals) < reach)
         rows = np.hstack([np.ones((len(near), 1)), X[near]]) * shares[near, None] ** 0.5
@@ -110,7 +111,7 @@ def _polished(
         reach, size = float(np.quantile(distances, min(near_share + len(point) / len(distances), 1))), len(point)
         if reach <= _TIE * frame.y_scale:
             return None
-        sums = _summed(passes, of_block, point, reach)
+        sums = _summed(source, of_block, point, reach)
         costs.append(sums[0] + frame.ridge_cost(point))
         hessian = sums[1 + size :].reshape(size, size) * (loss.over + loss.under) / (2 * reach) + np.diag(frame.l2)
         gradient = sums[1 : 1 + size] + frame.l2 * point
@@ -118,8 +119,8 @@ def _polished(
     return point if costs[1] < costs[0] else None
 
 
-def _summed(passes: Passes, kernel: Any, *arguments: Any) -> np.ndarray:
-    return passes.total(lambda rows: Found(fold(rows, kernel, *arguments, block_values=_BLOCK_VALUES)[0]), True).sums
+def _summed(source: Source, kernel: Any, *arguments: Any) -> np.ndarray:
+    return source.total(lambda rows: Found(fold(rows, kernel, *arguments, block_values=_BLOCK_VALUES)[0]), True).sums
 
 
 def _width(frame: Frame, sample: Subset, point: np.ndarray, share: float) -> float:
@@ -129,9 +130,9 @@ def _width(frame: Frame, sample: Subset, point: np.ndarray, share: float) -> flo
     return np.inf if share >= 1 else float(np.quantile(ratios, share)) + _TIE * frame.y_scale
 
 
-def _band(passes: Passes, frame: Frame, loss: Pinball, centre: np.ndarray, width: float, most: int) -> _Band:
+def _band(source: Source, frame: Frame, loss: Pinball, centre: np.ndarray, width: float, most: int) -> _Band:
     def of_block(X: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, list[np.ndarray]]:
-        X, y, shares = _block(passes, frame, X, y, weights)
+        X, y, shares = _block(source, frame, X, y, weights)
         residuals = _residuals(X, y, centre)
         is_inside = abs(residuals) <= width * _leverages(frame, X)
         sides = shares * (~is_inside & np.array([residuals > 0, residuals < 0]))
@@ -144,7 +145,7 @@ def _band(passes: Passes, frame: Frame, loss: Pinball, centre: np.ndarray, width
         inside = np.concatenate(parts)
         return Found(sums, Subset(inside[:, :-1], inside[:, -1]).within(2 * most), most)
 
-    found = passes.total(look, on_host=True)
+    found = source.total(look, on_host=True)
     assert found.subset is not None
     sides = found.sums[:-1].reshape(2, -1)
     sides = sides[sides[:, -1] > 0]
@@ -153,24 +154,24 @@ def _band(passes: Passes, frame: Frame, loss: Pinball, centre: np.ndarray, width
     return _Band(centre, width, found.sums[-1] + frame.ridge_cost(centre), rows)
 
 
-def _check(passes: Passes, frame: Frame, loss: Pinball, band: _Band, point: np.ndarray) -> tuple[float, bool]:
+def _check(source: Source, frame: Frame, loss: Pinball, band: _Band, point: np.ndarray) -> tuple[float, bool]:
     """The cost on all the rows, and whether any outside the band has changed sides."""
 
     def of_block(X: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray]:
-        X, y, shares = _block(passes, frame, X, y, weights)
+        X, y, shares = _block(source, frame, X, y, weights)
         before, after = _residuals(X, y, band.centre), _residuals(X, y, point)
         moved = np.flatnonzero((np.sign(before) == -np.sign(after)) & (shares > 0))
         crossed = abs(before[moved]) > band.width * _leverages(frame, X[moved])
         return (np.array([_cost(loss, after, shares), crossed.sum()]),)
 
-    cost, crossed = _summed(passes, of_block)
+    cost, crossed = _summed(source, of_block)
     return cost + frame.ridge_cost(point), bool(crossed)
 
 
 def _block(
-    passes: Passes, frame: Frame, X: np.ndarray, y: np.ndarray, weights: np.ndarray | None
+    source: Source, frame: Frame, X: np.ndarray, y: np.ndarray, weights: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    shares = (np.ones(len(y)) if weights is None else weights[:, 0].astype(np.float64)) / passes.whole.weight
+    shares = (np.ones(len(y)) if weights is None else weights[:, 0].astype(np.float64)) / source.whole.weight
     X, y = map(np.asarray, frame.centred(X, y))
     return X, y, shares
 

@@ -1,28 +1,23 @@
 """What the fits that take a few passes share: coordinates free of offsets and units, and fits to a few rows."""
 
-from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradfit.core import loop
-from gradfit.core.arrays import Array, as_step
+from gradfit.core.arrays import Array
 from gradfit.core.error import relative_error
-from gradfit.core.history import History
 from gradfit.core.preconditioner import Preconditioner
-from gradfit.core.result import Result, Status
 from gradfit.core.task import Recipe, Task
 from gradfit.core.typical import typical_deviation, typical_value
 from gradfit.data.blocks import shifted
-from gradfit.data.passes import Subset
+from gradfit.data.passes import Source, Subset
 from gradfit.data.rows import Rows
-from gradfit.options import Options
 from gradfit.programs import compiled
+from gradfit.solve.host_loop import Visit
 from gradfit.solve.padding import with_more_columns
-from gradfit.solve.plan import Plan
-from gradfit.solve.prepare import Prepared, as_task, prepare
-from gradfit.solve.running import run
+from gradfit.solve.plan import Controls, Plan, Spec
+from gradfit.solve.prepare import Prepared, as_task, first_prepared
 
 
 class Frame(NamedTuple):
@@ -79,37 +74,23 @@ class Frame(NamedTuple):
     def ridge_cost(self, point: np.ndarray) -> float:
         return float(self.l2 @ point**2 / 2)
 
-    def options(self, options: Options, **changes: object) -> Options:
+    def visit(self, step: int, point: np.ndarray, cost: float, error: float = np.inf, **findings: Any) -> Visit:
+        return Visit(step, self.theta(point), cost, error, findings)
+
+    def problem_of(self, subset: Subset, plan: Plan) -> tuple[Source, Spec]:
         """For a fit to some centred rows."""
-        l2 = self.l2[1:] if self.l2.any() else 0.0
-        return Options(intercept=options.intercept, l2=l2, loss=options.loss, progress=False, **changes)  # type: ignore[arg-type]
-
-    def result(self, path: list[tuple[int, np.ndarray, float]], status: int, error: float) -> Result:
-        """From the step, the point and the cost along the way."""
-        steps, points, costs = zip(*path, strict=True)
-        history = History(np.array(steps, np.int32), np.array([self.theta(point) for point in points]), np.array(costs))
-        return Result(
-            history.theta[-1], history.cost[-1], as_step(steps[-1]), Status(np.array(status)), np.array(error), history
-        )
+        rows = Rows(subset.values[:, :-1], subset.values[:, -1:], (subset.weights / subset.weights.mean())[:, None])
+        return Source(rows), Spec(plan.spec.loss, plan.spec.intercept, l2=self.l2[1:] if self.l2.any() else 0.0)
 
 
-def fitted_in_the_loop(rows: Rows, options: Options) -> Result:
-    return run(_prepared(rows, options), options).result
-
-
-def resistant_point(rows: Rows, options: Options) -> np.ndarray:
-    recipe, task = as_task(_prepared(rows, options), options)
-    return np.asarray(_start(recipe, with_more_columns(recipe, task, is_brief=True)))[: rows.features + 1, 0]
-
-
-def _prepared(rows: Rows, options: Options) -> Prepared:
-    rows = replace(rows, weights=None if rows.weights is None else rows.weights / rows.weights.mean())
-    quick = prepare(rows, Plan("cholesky", allowed_error=1e-3), options) if rows.is_tall else None
-    prepared = quick or prepare(rows, Plan("qr"), options)
-    assert prepared is not None
-    return prepared
+def resistant_point(frame: Frame, sample: Subset, plan: Plan) -> np.ndarray:
+    source, spec = frame.problem_of(sample, plan)
+    plans = [Plan(spec, route, Controls()) for route in plan.route.inner]
+    recipe, task = as_task(first_prepared(source, plans)[1], plans[0])
+    return np.asarray(_start(recipe, with_more_columns(recipe, task, is_brief=True)))[: len(frame.l2), 0]
 
 
 @partial(compiled, static=1)
 def _start(recipe: Recipe, task: Task) -> Array:
-    return task.objective(recipe).theta(loop.start(recipe, task).point.phi)
+    objective = task.objective(recipe)
+    return objective.theta(recipe.start(objective))

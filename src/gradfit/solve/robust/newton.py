@@ -3,6 +3,7 @@
 If the loss estimates a scale σ, that is one more parameter, whose column is minus the residuals over σ.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -13,13 +14,13 @@ from gradfit.core.arrays import EPS, Array, namespace
 from gradfit.core.interior import takes_part
 from gradfit.core.jax_settings import own_settings
 from gradfit.core.losses import Loss, as_loss
-from gradfit.core.result import CONVERGED, DIVERGED, MAX_STEPS, STALLED, Result
 from gradfit.core.typical import typical_size
 from gradfit.data.blocks import CACHE_VALUES, fold, shifted
-from gradfit.data.passes import Found, Passes, Subset
+from gradfit.data.passes import Found, Source, Subset
 from gradfit.data.rows import Rows
-from gradfit.options import Options
 from gradfit.programs import compiled
+from gradfit.solve.host_loop import Visit
+from gradfit.solve.plan import Plan
 from gradfit.solve.robust.frame import Frame, resistant_point
 
 _BLOCK_ROWS = 4_096  # the loss is compiled for this many residuals, or a power of two times it
@@ -46,58 +47,51 @@ class Local(NamedTuple):
     usual_curvature: float  # that of a quadratic with those slopes, which is positive even where the loss's is not
 
 
-@np.errstate(all="ignore")  # a step is infinite where the cost is flat
-def by_newton(
-    passes: Passes, frame: Frame, sample: Subset, start: np.ndarray | None, options: Options
-) -> Result | None:
-    """None if the loss's scale vanishes. What is left of it is then the absolute loss."""
-    loss, basis, tol = as_loss(options.loss), _basis(frame, as_loss(options.loss)), float(options.tolerance())
-    point = resistant_point(sample.as_rows(), frame.options(options)) if start is None else start
+def by_newton(source: Source, frame: Frame, sample: Subset, start: np.ndarray | None, plan: Plan) -> Iterator[Visit]:
+    """If the loss's scale vanishes, its last visit has a scale of 0."""
+    loss, tol, steps = as_loss(plan.spec.loss), plan.controls.tolerance(), plan.controls.steps_done
+    basis, point = _basis(frame, loss), resistant_point(frame, sample, plan) if start is None else start
     scale = 1.0
     if loss.estimates_scale:
         residuals = frame.intercept * point[0] + sample.values @ np.append(point[1:], -1)
         scale = min(float(typical_size(residuals[:, None], None)[0]), frame.y_scale)
         scale = scale if scale > _INTERPOLATES * frame.y_scale else _FIRST_SCALE * frame.y_scale
-    point, steps = np.append(point, scale), options.steps_done
-    here, damping, idle, least_error = _local(passes, frame, loss, basis, point), 0.0, 0, np.inf
-    path, gained_cost = [(steps, point[:-1], here.cost)], here.cost
-    while True:
-        if not np.isfinite(here.cost + here.gradient.sum()):
-            return frame.result(path, DIVERGED, np.nan if np.isfinite(here.cost) else np.inf)
-        newton = basis @ _step(here, frame, basis, 0.0, loss)
+    point = np.append(point, scale)
+    here, damping, idle, least_error = _local(source, frame, loss, basis, point), 0.0, 0, np.inf
+    gained_cost = here.cost
+    while np.isfinite(here.cost + here.gradient.sum()):
+        newton, findings = basis @ _step(here, frame, basis, 0.0, loss), {}
         error = frame.error(newton[:-1], point[:-1])
-        is_settled = abs(newton[-1]) <= tol**0.5 * point[-1] + _NO_SCALE * frame.y_scale
         idle, least_error = 0 if error < least_error / 2 else idle + 1, min(error, least_error)
-        status = CONVERGED if error < tol and is_settled else MAX_STEPS if steps >= options.step_limit() else None
-        if status is None and (damping > _DAMPING[1] or idle > _PATIENCE):
-            status = STALLED
-        if status is not None:
-            if status == CONVERGED:  # the last step is too short to need a check
-                point = point + newton
-                path[-1] = (steps, point[:-1], here.cost)
+        if not abs(newton[-1]) <= tol**0.5 * point[-1] + _NO_SCALE * frame.y_scale:  # σ has yet to settle
+            error = max(error, tol)
+        if error < tol:  # the last step is too short to need a check
             _, curvatures, directions = _principal(here, frame, basis)
-            flat = directions[:, curvatures < _FLAT]
-            ties = np.asarray(takes_part(basis[1:-1], flat @ flat.T)) & (status == CONVERGED and here.usual_slope > 0)
-            return frame.result(path, status, error)._replace(
-                ties=ties, scale=point[-1:] if loss.estimates_scale else None
-            )
+            point, flat = point + newton, directions[:, curvatures < _FLAT]
+            findings["ties"] = takes_part(basis[1:-1], flat @ flat.T) & (here.usual_slope > 0)
+        yield frame.visit(
+            steps, point[:-1], here.cost, error, scale=point[-1:] if loss.estimates_scale else None, **findings
+        )
+        if damping > _DAMPING[1] or idle > _PATIENCE:
+            return
 
         direction = _guarded_step(here, frame, basis, damping, loss, scale=point[-1])
         if not np.isfinite(direction).all():
             damping, idle = max(10 * damping, _DAMPING[0]), idle - 1
             continue
         direction /= max(-(basis @ direction)[-1] / point[-1] / (1 - 1 / _SCALE_FALL), 1)
-        there = _local(passes, frame, loss, basis, point + basis @ direction)
+        there = _local(source, frame, loss, basis, point + basis @ direction)
         has_not_risen = there.cost <= here.cost + 64 * EPS * abs(here.cost)  # one wild outlier can hide any change
         if has_not_risen and there.gradient @ direction <= _OVERSHOOT * abs(here.gradient @ direction):
             if there.cost < gained_cost - _GAIN * abs(gained_cost) or (basis @ direction)[-1] < -point[-1] / 2:
                 idle, gained_cost = 0, there.cost
             point, here, damping, steps = point + basis @ direction, there, damping / 10, steps + 1
-            path.append((steps, point[:-1], here.cost))
             if loss.estimates_scale and point[-1] < _NO_SCALE * frame.y_scale:
-                return None
+                yield frame.visit(steps, point[:-1], here.cost, scale=np.zeros(1))
+                return
         else:
             damping = 4 * damping if damping > _FLAT else _DAMPING[0]
+    yield frame.visit(steps, point[:-1], here.cost, np.nan if np.isfinite(here.cost) else np.inf)
 
 
 def _basis(frame: Frame, loss: Loss) -> np.ndarray:
@@ -138,15 +132,15 @@ def _principal(here: Local, frame: Frame, basis: np.ndarray) -> tuple[np.ndarray
     return unit, *np.linalg.eigh(here.hessian * unit * unit[:, None])
 
 
-def _local(passes: Passes, frame: Frame, loss: Loss, basis: np.ndarray, point: np.ndarray) -> Local:
+def _local(source: Source, frame: Frame, loss: Loss, basis: np.ndarray, point: np.ndarray) -> Local:
     origin = (np.asarray(frame.preconditioner.mean), frame.y_centre)
 
     def look(rows: Rows) -> Found:
-        arguments = (*origin, point, passes.whole.weight)
+        arguments = (*origin, point, source.whole.weight)
         size = _BLOCK_ROWS * (1 if rows.width > 16 else 2 if rows.width > 8 else 4) * rows.width
         return Found(fold(rows, _sums, loss, *arguments, block_values=min(size, 16 * CACHE_VALUES))[0])
 
-    sums, size = passes.total(look).sums, len(point)
+    sums, size = source.total(look).sums, len(point)
     (cost, slope, curvature), gradient, hessian = sums[:3], sums[3 : 3 + size], sums[3 + size :].reshape(size, size)
     l2 = np.append(frame.l2, 0)
     with np.errstate(all="ignore"):

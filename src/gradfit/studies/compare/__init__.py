@@ -7,6 +7,7 @@ from typing import Any, TypeAlias, Unpack
 from numpy.typing import ArrayLike
 
 from gradfit.core.checks import check_choice, check_count, check_names, check_number
+from gradfit.core.methods import Optimizer
 from gradfit.core.seeds import listed_seeds
 from gradfit.data.devices import find_device
 from gradfit.data.sources import DataLike
@@ -15,7 +16,6 @@ from gradfit.data.tables.reading import READING_OPTIONS
 from gradfit.fitting import fit
 from gradfit.option_checks import DIRECT
 from gradfit.options import DEFAULTS, MethodName, Options
-from gradfit.protocols import Optimizer
 from gradfit.studies.compare.contestant import Contestant
 from gradfit.studies.compare.machine import describe_machine
 from gradfit.studies.compare.placing import Placed, place

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradfit.model import Model
+from gradfit.option_checks import DIRECT
 from gradfit.options import Options
 from gradfit.studies.compare.memory import peak_bytes
 from gradfit.studies.compare.placing import Placed
@@ -42,7 +43,7 @@ class Contestant:
         return runs
 
     def form(self, data: Placed, run: Run) -> Form:
-        if Options.of(self.options).is_direct:
+        if self.options.get("method") in DIRECT:
             return "direct"
         model = self._model(data, run)
         return "compressed" if model and model.is_compressed else "all rows"

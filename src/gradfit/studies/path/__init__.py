@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple, Unpack, get_args
 
 import numpy as np
@@ -15,16 +14,17 @@ from gradfit.data.blocks import in_threads
 from gradfit.data.compressed import Compressed
 from gradfit.data.folds import Divider, Folds, Label, check_folds, complements
 from gradfit.data.other_rows import mean_losses
+from gradfit.data.passes import Source, require_terms
 from gradfit.data.rows import Rows
 from gradfit.data.schema import Schema
 from gradfit.data.sources import Data, DataLike, compressed_parts, merged
 from gradfit.data.streams import Stream, in_background
 from gradfit.data.tables.reading import READING_OPTIONS, as_names
-from gradfit.errors import ConvergenceWarning, EmptyTableError
-from gradfit.job import open_data
+from gradfit.errors import ConvergenceWarning
+from gradfit.errors import EmptyTableError as EmptyTableError
+from gradfit.job import as_given, from_every_host
 from gradfit.options import DEFAULTS, Options, chosen
-from gradfit.solve.plan import final_error, suits_a_factor
-from gradfit.solve.prepare import shape_of
+from gradfit.routes import access, final_error, shares_a_factor
 from gradfit.studies.keywords import FitOptions
 from gradfit.studies.path.fitter import Fitter
 from gradfit.studies.path.results import Path, PenaltyName
@@ -55,7 +55,7 @@ def path(
     check_names(options, ["penalty", "values", "folds", *DEFAULTS])
     with own_settings():
         standardizes = values is None if options.get("standardize") is None else options["standardize"]
-        request = _Request(X, y, penalty, values, folds, chosen({**options, "standardize": standardizes}))
+        request = _Call(X, y, penalty, values, folds, chosen({**options, "standardize": standardizes}))
         whole, rows, divided = _read_across_hosts(request) if options.get("distributed") else _read(request)
         fitter, weights = request.fitter(), np.array([fold.own.weight for fold in divided])
         grid = fitter.grid(whole) if values is None else request.checked_values()
@@ -64,7 +64,7 @@ def path(
         while values is None and divided and len(more := fitter.further(whole, grid, weights @ scores)):
             more_scores, more_short = _scores(fitter, divided, more, loss)
             grid, scores, short = np.append(grid, more), np.hstack([scores, more_scores]), short + more_short
-        fits = fitter.along(whole, grid, rows)
+        fits = fitter.along(Source(rows, whole) if isinstance(whole, Compressed) else Source(whole), grid)
     if short := short + fits.is_short.sum():
         message = (
             f"{short:,} of the path's {len(grid) * (len(divided) + 1):,} fits did not converge; raise tol or max_steps"
@@ -90,7 +90,7 @@ class _Fold(NamedTuple):
     others: Rows | Compressed
 
 
-class _Request(NamedTuple):
+class _Call(NamedTuple):
     X: Any
     y: Any
     penalty: PenaltyName
@@ -102,11 +102,11 @@ class _Request(NamedTuple):
         check_choice("penalty", self.penalty, get_args(PenaltyName))
         if "resume" in self.arguments:
             raise ValueError("a path can't resume, but `fit` can resume any of its models")
-        given = self.arguments.get(self.penalty)
-        if given is not None and not (np.ndim(given) and np.any(given)):
+        factors = self.arguments.get(self.penalty)
+        if factors is not None and not (np.ndim(factors) and np.any(factors)):
             raise ValueError(f"the path varies {self.penalty}, so leave it out, or give a factor for each slope")
         others = {name: value for name, value in self.arguments.items() if name not in _OF_THE_DATA}
-        return Fitter(self.penalty, np.asarray(1.0 if given is None else given, np.float64), others)
+        return Fitter(self.penalty, np.asarray(1.0 if factors is None else factors, np.float64), others)
 
     def checked_values(self) -> np.ndarray:
         values = np.array(self.values, np.float64)
@@ -123,7 +123,7 @@ class _Request(NamedTuple):
         if isinstance(self.folds, str) and "features" in arguments:
             reading["features"] = [*(as_names(arguments["features"]) or ()), self.folds]
         options = Options.of(arguments)
-        data = open_data(self.X, self.y, Options.of(arguments | reading), revisited=options.needs_rows)
+        data = as_given(self.X, self.y, Options.of(arguments | reading)).open(access(options).revisited)
         if isinstance(data, Compressed) and self.folds is not None:
             raise ValueError("compressed data can't be divided into folds; pass the rows")
         return options, data
@@ -148,9 +148,9 @@ class _Read(NamedTuple):
     folds: list[_Fold]
 
 
-def _read(request: _Request) -> _Read:
+def _read(request: _Call) -> _Read:
     options, data = request.open()
-    if not isinstance(data, Rows) or suits_a_factor(shape_of(data, options), options):
+    if not isinstance(data, Rows) or shares_a_factor(Source(data).shape, options):
         found = _from_factors(merged(request.parts(options, data)), request)
         if isinstance(data, Rows):  # the whole's columns leave out any that labels the folds
             return found._replace(rows=data.recoded(found.whole.schema))
@@ -168,22 +168,16 @@ def _read(request: _Request) -> _Read:
     return _Read(data, None, divided)
 
 
-def _read_across_hosts(request: _Request) -> _Read:
-    from gradfit.data import hosts
+def _read_across_hosts(request: _Call) -> _Read:
+    def parts() -> Iterator[Folds]:
+        yield from request.parts(*request.open())
 
-    def parts() -> Iterator[Folds]:  # lazy, so that every kind of bad input reaches the other processes
-        hosts.refuse_unshared(Options.of(request.fitter().options()))
-        with suppress(EmptyTableError):
-            if request.X is not None:
-                yield from request.parts(*request.open())
-
-    hosts.connect()
-    shared = {"penalty": request.penalty, "values": request.values}
-    shared["folds"] = request.folds if np.ndim(request.folds) == 0 else "labels"
-    return _from_factors(hosts.merged_across_hosts(parts(), request.arguments, Folds, shared), request)
+    folds = request.folds if np.ndim(request.folds) == 0 else "labels"
+    shared = {"penalty": request.penalty, "values": request.values, "folds": folds}
+    return _from_factors(from_every_host(request.X, parts(), request.arguments, Folds, **shared), request)
 
 
-def _from_factors(folds: Folds, request: _Request) -> _Read:
+def _from_factors(folds: Folds, request: _Call) -> _Read:
     options, labels = (
         Options.of(request.fitter().options()),
         sorted(folds.parts, key=lambda label: (isinstance(label, str), label)),
@@ -192,7 +186,7 @@ def _from_factors(folds: Folds, request: _Request) -> _Read:
         complements([folds.parts[label] for label in labels]) if len(labels) > 1 else (merged(folds.parts.values()), [])
     )
     schema = whole.schema if options.intercept or whole.schema is None else whole.schema.without_intercept()
-    shape_of(whole := whole.in_schema(schema), options)
+    require_terms(whole := whole.in_schema(schema))
     if request.folds is None:
         return _Read(whole, None, [])
     check_folds({label: folds.parts[label].weight for label in labels}, request.divider().count)
@@ -209,7 +203,7 @@ def _scores(fitter: Fitter, folds: list[_Fold], values: np.ndarray, loss: Loss) 
         found = []
         for _, own, others in some:
             theta, is_short, _ = fitter.along(
-                others.gathered() if isinstance(others, Rows) else others, values, None, True
+                Source.of(others.gathered() if isinstance(others, Rows) else others), values, is_fold=True
             )
             found.append((mean_losses(theta, own, loss), is_short.sum()))
         return found

@@ -1,6 +1,7 @@
 """The fits along a path: on compressed rows all at once where that can be done, and otherwise one by one."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -16,13 +17,16 @@ from gradfit.core.result import Result
 from gradfit.core.typical import typical_deviation
 from gradfit.data.compressed import Compressed
 from gradfit.data.moments import column_spreads
+from gradfit.data.passes import Source
 from gradfit.data.rows import Rows
-from gradfit.data.streams import Stream
-from gradfit.fitting import Outcome, fitted, reported
 from gradfit.job import opened
+from gradfit.messages import outcome, reported
 from gradfit.model import Model
 from gradfit.options import Options
+from gradfit.routes import routes
 from gradfit.solve.paths import curvature_range, lasso_path, ridge_path
+from gradfit.solve.plan import Controls, Plan
+from gradfit.solve.running import in_the_loop, solved
 from gradfit.studies.path.results import PenaltyName
 from gradfit.working_set import Gradients
 
@@ -51,44 +55,43 @@ class Fitter:
     def options(self, value: float = 1.0) -> dict[str, Any]:
         return {**self.arguments, self.penalty: value * self.factors}
 
-    def along(
-        self, data: Rows | Compressed, values: np.ndarray, rows: Rows | Stream | None = None, is_fold: bool = False
-    ) -> Fits:
-        """`rows` are those that were compressed, if they can be read again."""
+    def along(self, source: Source, values: np.ndarray, is_fold: bool = False) -> Fits:
         options, order = Options.of(self.options()), np.argsort(-values, kind="stable")
-        back = np.argsort(order)
-        is_plain = isinstance(data, Compressed) and options.is_automatic and not options.keeps_history
+        back, route = np.argsort(order), routes(source.shape, options)[0]
+        is_plain = route.form == "compressed" and route.is_automatic and not options.keeps_history
         if is_plain and (self.penalty == "l1" or not options.has_kinks):
-            assert isinstance(data, Compressed)
-            theta, is_short, fit_at = self._on_a_factor(data, values[order], rows, is_fold)
+            spec, controls = options.parts()
+            theta, is_short, fit_at = self._on_a_factor(source, values[order], Plan(spec, route, controls), is_fold)
             return Fits(theta[back], is_short[back], lambda at: fit_at(back[at]))
         models: list[Model] = []
         for value in values[order]:
-            models.append(self._fitted(data, value, rows, theta0=models[-1].theta if models else None).model)
+            models.append(self._fitted(source, value, theta0=models[-1].theta if models else None)[0])
         theta = np.array([as_columns(models[at].theta) for at in back])
         is_short = np.array([_falls_short(models[at], options, is_fold) for at in back])
         return Fits(theta, is_short, lambda at: models[back[at]])
 
-    def _on_a_factor(self, data: Compressed, values: np.ndarray, rows: Rows | Stream | None, is_fold: bool) -> Fits:
+    def _on_a_factor(self, source: Source, values: np.ndarray, plan: Plan, is_fold: bool) -> Fits:
         """The values fall. Only those for which the factor isn't enough read the rows again, as `fit` would."""
-        options = Options.of(self.options())
-        rough = (lasso_path if self.penalty == "l1" else ridge_path)(data, values, options)
+        rough, factor = (
+            (lasso_path if self.penalty == "l1" else ridge_path)(source.whole, values, plan),
+            Source.of(source.whole),
+        )
         is_sure, theta, is_short = rough.is_near, rough.theta.copy(), np.zeros(len(values), bool)
         if not is_fold:
             with np.errstate(all="ignore"):
-                sizes = precondition(data.as_factor(), Penalty(), options.intercept, unexamined_space)
-            is_sure = rough.is_sure(sizes, float(options.tolerance()))
+                sizes = precondition(source.whole.as_factor(), Penalty(), plan.spec.intercept, unexamined_space)
+            is_sure = rough.is_sure(sizes, plan.controls.tolerance())
 
-        def outcome(at: int, rows: Rows | Stream | None) -> Outcome:
-            return self._fitted(data, values[at], rows, jax.tree.map(itemgetter(at), rough.runs))
+        def fitted(at: int, source: Source) -> tuple[Model, list[Warning]]:
+            return self._fitted(source, values[at], jax.tree.map(itemgetter(at), rough.runs))
 
         finished = {}
         for at in np.flatnonzero(~is_sure).tolist():
-            model = outcome(at, None).model
-            if not model.converged and rows is not None:
-                model = finished[at] = outcome(at, rows).model
-            theta[at], is_short[at] = as_columns(model.theta), _falls_short(model, options, is_fold)
-        return Fits(theta, is_short, lambda at: finished.get(at) or reported(outcome(at, None)))
+            model = fitted(at, factor)[0]
+            if not model.converged and source.again is not None:
+                model = finished[at] = fitted(at, source)[0]
+            theta[at], is_short[at] = as_columns(model.theta), _falls_short(model, plan.controls, is_fold)
+        return Fits(theta, is_short, lambda at: finished.get(at) or reported(*fitted(at, factor)))
 
     def grid(self, data: Rows | Compressed) -> np.ndarray:
         """From where the penalty does everything down to where it does little."""
@@ -122,8 +125,7 @@ class Fitter:
             gradient = gradient_on_a_factor(theta, problem)[0][1:]
         else:
             gradient, spread = Gradients(data, options).at(theta), column_spreads(data)
-        l2, kinks = options.penalty(data.features, spread)
-        assert kinks is not None
+        l2, kinks = options.penalty(data.features, lambda: spread)
         pull = kinks._replace(l1=np.zeros_like(kinks.l1)).pull(theta[1:], gradient + l2 * theta[1:])
         ratios = np.divide(pull, kinks.l1, out=np.zeros_like(pull), where=(kinks.l1 > 0) & (theta[1:] == 0))
         margin = _NULL_FIT_ERROR if theta.any() else 0
@@ -134,14 +136,14 @@ class Fitter:
         if options.is_squared and options.bounds is None and self.factors.all():
             return np.zeros((data.features + 1, data.width - data.features))
         plain = replace(self, arguments={name: value for name, value in self.arguments.items() if name in _PROBLEM})
-        return plain.along(data, np.array([_BEYOND_ANY])).theta[0].astype(np.float64)
+        return plain.along(Source.of(data), np.array([_BEYOND_ANY])).theta[0].astype(np.float64)
 
     def _curvatures(self, data: Rows | Compressed) -> tuple[float, float]:
         options = Options.of(self.options())
         if isinstance(data, Compressed):
             return curvature_range(data, options)
         spread = column_spreads(data)  # with no factor, the columns' own variances stand in
-        l2 = np.broadcast_to(options.penalty(data.features, spread).curvature, data.features)
+        l2 = np.broadcast_to(options.penalty(data.features, lambda: spread).curvature, data.features)
         ratios = column_scale(spread, np.zeros_like(spread))[l2 > 0] ** 2 / l2[l2 > 0]
         if not (options.is_pinball or options.loss == "huber"):
             return float(np.median(ratios)), float(ratios.max())
@@ -150,14 +152,20 @@ class Fitter:
         return float(np.median(ratios) / size.max()), float(ratios.max() / size.min())
 
     def _fitted(
-        self, data: Rows | Compressed, value: float, rows: Any, descended: Result | None = None, theta0: Any = None
-    ) -> Outcome:
-        with opened(data, None, self.options(value) | ({} if theta0 is None else {"theta0": theta0})) as job:
-            return fitted(replace(job, rows=job.rows if rows is None else rows, descended=descended))
+        self, source: Source, value: float, descended: Result | None = None, theta0: Any = None
+    ) -> tuple[Model, list[Warning]]:
+        with opened(
+            source.described, None, self.options(value) | ({} if theta0 is None else {"theta0": theta0})
+        ) as job:
+            job = job._replace(source=source) if source.whole else job
+            (spec, controls), found = job.options.parts(), routes(job.source.shape, job.options)
+            if descended:
+                found = [found[0]._replace(solver=partial(in_the_loop, descended=descended))]
+            return outcome(job, solved(job.source, spec, found, controls))
 
 
-def _falls_short(model: Model, options: Options, is_fold: bool) -> bool:
+def _falls_short(model: Model, controls: Controls, is_fold: bool) -> bool:
     """A fold is only scored, and what rounding leaves undecided in θ changes no prediction."""
     if model.status == "stalled":
         return not (is_fold and model.error < np.inf)
-    return model.status == "max_steps" and bool(options.tol != 0)
+    return model.status == "max_steps" and bool(controls.tol != 0)

@@ -9,19 +9,18 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradfit.core.arrays import EPS
-from gradfit.core.checks import check_number, checked_dtype, lists_its_options
+from gradfit.core.checks import Precision, check_number, checked_dtype, lists_its_options
 from gradfit.core.jax_settings import own_settings
 from gradfit.core.losses import LossFunction, LossName, as_loss
 from gradfit.core.penalty import Penalty
 from gradfit.core.seeds import Seed, as_integer
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.data.schema import Schema
-from gradfit.data.sources import DataLike, Source
+from gradfit.data.sources import Columns, DataLike, Given, Missing
 from gradfit.data.tables import is_table
 from gradfit.data.tables.reading import Reading
 from gradfit.limits import MAX_DENSE_VALUES
-from gradfit.option_checks import Missing
-from gradfit.options import Columns, Options, Precision
+from gradfit.options import Options
 from gradfit.studies.verify.checks import Checker
 from gradfit.studies.verify.examination import Examination, broadcast_diagnosis
 from gradfit.studies.verify.functions import ByHand, UsersFunction, failure
@@ -76,7 +75,7 @@ def verify(
     with own_settings():
         check_number("l2", l2, lambda number: number >= 0, "a number, at least 0")
         options = Options.of({"intercept": intercept, "l2": l2, "loss": loss})
-        source = Source(
+        source = Given(
             X,
             y,
             weights=weights,
