@@ -19,7 +19,7 @@ from gradfit.core.methods import METHODS, DescentName
 from gradfit.core.preconditioner import PreconditionName
 from gradfit.core.sampling import SamplingName
 from gradfit.core.task import StopName
-from gradfit.data.tables.reading import READING_OPTIONS
+from gradfit.data.tables import READING_OPTIONS
 from gradfit.model.summary import RobustKind
 from gradfit.option_checks import DIRECT, Missing
 from gradfit.options import DEFAULTS, Precision

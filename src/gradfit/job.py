@@ -23,7 +23,7 @@ from gradfit.data.schema import Omissions
 from gradfit.data.sources import Data, Source, compressed_parts, merged
 from gradfit.data.streams import Stream
 from gradfit.data.synthetic_data import Synthetic
-from gradfit.data.tables.reading import Reading
+from gradfit.data.tables import Reading
 from gradfit.errors import EmptyTableError
 from gradfit.limits import check_factor_size
 from gradfit.model import Model

@@ -19,7 +19,7 @@ from gradfit.core.task import StopName
 from gradfit.data.rows import Rows, as_rows
 from gradfit.data.schema import Column, Schema
 from gradfit.data.sources import DataLike, ValidationLike
-from gradfit.data.tables.cells import label
+from gradfit.data.tables import label
 from gradfit.fitting import fit
 from gradfit.options import Device, MethodName, Precision, Theta0
 from gradfit.penalties import Bounds, PerSlope

@@ -13,8 +13,7 @@ import numpy as np
 import pytest
 
 from gradfit.data.schema import Batch, Column
-from gradfit.data.tables import Table, is_table, read_features
-from gradfit.data.tables.reading import Reading
+from gradfit.data.tables import Reading, Table, is_table, read_features
 from gradfit.limits import MAX_LEVELS
 
 pd = pytest.importorskip("pandas")

@@ -15,8 +15,7 @@ from support import lstsq_theta
 
 import gradfit
 from gradfit.cli import main
-from gradfit.data.tables import text
-from gradfit.data.tables.reading import Reading
+from gradfit.data.tables import Reading, text
 
 pl = pytest.importorskip("polars")
 

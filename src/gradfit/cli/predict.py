@@ -32,8 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     import numpy as np
 
     from gradfit.data.schema import Schema
-    from gradfit.data.tables.prediction import read_as_written
-    from gradfit.data.tables.reading import Reading
+    from gradfit.data.tables import Reading, read_as_written
 
     check_outputs([arguments.output], [arguments.model, *arguments.files])
     model, missing, options = gradfit.load(arguments.model), 0, given(arguments, ("unseen", "encoding", "sheet"))

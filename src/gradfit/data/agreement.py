@@ -10,7 +10,7 @@ import optax
 
 from gradfit.core.losses import Huber, Pinball
 from gradfit.core.seeds import as_integer
-from gradfit.data.tables.reading import READING_OPTIONS, as_names
+from gradfit.data.tables import READING_OPTIONS, as_names
 from gradfit.options import DEFAULTS, Options
 from gradfit.programs import compiled
 

@@ -60,7 +60,7 @@ def is_in_host_memory(values: jax.Array) -> bool:
     return not others and first in cpu_devices()
 
 
-class Band(NamedTuple):
+class DeviceBand(NamedTuple):
     """Consecutive rows, and the device that works on them."""
 
     start: int
@@ -68,12 +68,12 @@ class Band(NamedTuple):
     device: Any
 
 
-def bands(X: Array, device: Any) -> list[Band]:
+def bands(X: Array, device: Any) -> list[DeviceBand]:
     """One for each shard's rows. `device`, if given, works on them all."""
     if not isinstance(X, jax.Array):
-        return [Band(0, X.shape[0], device)]
+        return [DeviceBand(0, X.shape[0], device)]
     homes = {shard.index[0].indices(len(X))[:2]: shard.device for shard in X.addressable_shards}
-    return [Band(start, stop, device or home) for (start, stop), home in sorted(homes.items())]
+    return [DeviceBand(start, stop, device or home) for (start, stop), home in sorted(homes.items())]
 
 
 def lies_in_place(X: Array, device: Any) -> bool:
@@ -83,12 +83,12 @@ def lies_in_place(X: Array, device: Any) -> bool:
     return X.sharding.shard_shape(X.shape)[1] == X.shape[1] and (device is None or X.devices() == {device})
 
 
-def in_turns(whole: list[Band], size: int) -> Iterator[Band]:
+def in_turns(whole: list[DeviceBand], size: int) -> Iterator[DeviceBand]:
     """The bands cut into blocks of this many rows. The devices take turns, so that all stay busy."""
     for offset in range(0, max(band.stop - band.start for band in whole), size):
         for start, stop, device in whole:
             if start + offset < stop:
-                yield Band(start + offset, min(start + offset + size, stop), device)
+                yield DeviceBand(start + offset, min(start + offset + size, stop), device)
 
 
 def take_rows(values: Array, start: int, stop: int, device: Any = None) -> jax.Array:

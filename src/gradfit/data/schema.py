@@ -13,7 +13,7 @@ from gradfit.limits import MAX_COLUMNS, MAX_LEVELS
 from gradfit.text import counted
 
 NO_TERMS = "no feature is left to fit: each text column has only one level in the rows that are used"
-_EXACT = float(np.finfo(np.float64).eps)
+EXACT = float(np.finfo(np.float64).eps)  # the relative rounding of float64
 
 
 class Notation(NamedTuple):
@@ -155,7 +155,7 @@ class Schema:
         if np.ndim(precision) == 0:
             return precision
         known = dict(zip(self.terms, precision, strict=True))
-        return np.array([known.get(term, _EXACT) for term in wider.terms])
+        return np.array([known.get(term, EXACT) for term in wider.terms])
 
     def _outline(self) -> str:
         features = ", ".join(sorted(f"{column.name} ({column.kind})" for column in self.features))
@@ -214,4 +214,4 @@ class Batch(NamedTuple):
     weights: np.ndarray | None
     schema: Schema
     omissions: Omissions
-    precision: Any = _EXACT  # the relative rounding that X came with, in all or by column
+    precision: Any = EXACT  # the relative rounding that X came with, in all or by column

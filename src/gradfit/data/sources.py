@@ -20,10 +20,7 @@ from gradfit.data.rows import Rows, as_rows, is_sparse
 from gradfit.data.schema import Column, Schema
 from gradfit.data.streams import Stream
 from gradfit.data.synthetic_data import Synthetic
-from gradfit.data.tables import Table, is_table
-from gradfit.data.tables.cells import label
-from gradfit.data.tables.reading import USUAL_READING, Reading
-from gradfit.data.tables.series import holds_numbers, is_series, separate_names
+from gradfit.data.tables import USUAL_READING, Reading, Table, holds_numbers, is_series, is_table, label, separate_names
 from gradfit.option_checks import Missing
 from gradfit.options import Columns
 

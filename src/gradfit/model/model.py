@@ -20,15 +20,12 @@ from gradfit.data.devices import placed_like
 from gradfit.data.other_rows import r_squared
 from gradfit.data.rows import as_numbers
 from gradfit.data.sources import DataLike, Source
-from gradfit.data.tables import is_table, read_features
-from gradfit.data.tables.prediction import Unseen
-from gradfit.data.tables.reading import Reading
-from gradfit.data.tables.series import for_prediction, is_series
+from gradfit.data.tables import Reading, Unseen, for_prediction, is_series, is_table, read_features
 from gradfit.model import storage
 from gradfit.model.evidence import Saved
 from gradfit.model.fitted import Fitted
-from gradfit.model.inference import RobustKind, prediction_margin, standard_errors, summarize
-from gradfit.model.summary import Summary
+from gradfit.model.inference import prediction_margin, standard_errors, summarize
+from gradfit.model.summary import RobustKind, Summary
 from gradfit.programs import compiled
 
 

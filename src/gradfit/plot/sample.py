@@ -11,9 +11,7 @@ from gradfit.data.compressed import Compressed
 from gradfit.data.compression import compress_chunk
 from gradfit.data.rows import Rows
 from gradfit.data.sources import Source
-from gradfit.data.tables import is_table
-from gradfit.data.tables.reading import Reading
-from gradfit.data.tables.series import is_series
+from gradfit.data.tables import Reading, is_series, is_table
 from gradfit.model import Model
 from gradfit.text import counted
 

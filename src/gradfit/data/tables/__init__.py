@@ -1,7 +1,35 @@
-"""Files and data frames, read as batches of numbers. polars and pyarrow load only for the files that need them."""
+"""Files and data frames, read as batches of numbers. polars and pyarrow load only for the files that need them.
 
-from gradfit.data.tables.formats import is_table
-from gradfit.data.tables.prediction import read_features
-from gradfit.data.tables.table import Table
+The rest of gradfit uses only the names below. Start at table.py; frames.py and text.py are the formats.
+"""
 
-__all__ = ["Table", "is_table", "read_features"]
+from gradfit.data.tables.arguments import (
+    READING_OPTIONS,
+    USUAL_READING,
+    Reading,
+    as_names,
+    for_prediction,
+    holds_numbers,
+    is_series,
+    is_table,
+    separate_names,
+)
+from gradfit.data.tables.cells import label
+from gradfit.data.tables.table import Table, Unseen, read_as_written, read_features
+
+__all__ = [
+    "READING_OPTIONS",
+    "USUAL_READING",
+    "Reading",
+    "Table",
+    "Unseen",
+    "as_names",
+    "for_prediction",
+    "holds_numbers",
+    "is_series",
+    "is_table",
+    "label",
+    "read_as_written",
+    "read_features",
+    "separate_names",
+]

@@ -1,4 +1,7 @@
-"""The cells of a column as every format delivers them, and what one cell's text means."""
+"""The cells of a column as every format delivers them, and what one cell's text means.
+
+A number may be plain, or as a spreadsheet shows it: with a unit, or with marks between the thousands.
+"""
 
 import math
 import re
@@ -8,6 +11,8 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+
+from gradfit.data.schema import Notation
 
 BATCH_VALUES = 2**21  # 16 MB of float64
 MISSING = (  # as spelt here in a column of text, and in any case in one of numbers or dates
@@ -24,6 +29,11 @@ DATE_FORMS = (
 )
 ISO_START = re.compile(r"\d{4}-\d\d-\d\d|\d{8}T\d\d")
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+# 1,234.5  -$12  EUR 5  40 kg  9 m2  7%
+_SHOWN = re.compile(
+    r"([-+−]?)([A-Z]{3}(?= )|[A-Z]{0,2}[$€£¥₹]|) ?([-+−]?\d(?:[\d.,' ]*\d)?) ?([^\d.,]{0,12}(?:(?<=[a-z])[23])?)"
+)
+_MARKS = ",.' "
 
 
 class TextCells(NamedTuple):
@@ -61,6 +71,11 @@ class Reader(Protocol):
         """Only these columns will be asked for. Knowing their kinds may speed reading."""
 
 
+def refuse(chunk: Chunk, faulty: np.ndarray, name: str, problem: str) -> ValueError:
+    """The error for the first faulty row."""
+    return ValueError(f"{chunk.place(int(np.argmax(faulty)))}, column {name!r}: {problem}")
+
+
 def text_cells(texts: Sequence[str], decimal_comma: bool | None = None) -> TextCells:
     index: dict[str, int] = {}
     codes = np.array([index.setdefault(text, len(index)) for text in texts], np.intp)
@@ -80,7 +95,7 @@ def label(value: Any) -> str:
     return unicodedata.normalize("NFC", " ".join(value.replace("\0", "").split()))
 
 
-def number(text: str, decimal_comma: bool = False) -> float | None:
+def number(text: str, decimal_comma: bool | None = None) -> float | None:
     """NaN for an empty cell, None for one that isn't a number."""
     if "_" in text or (decimal_comma and "." in text):  # float() would take 1_0, and 1.234 for a fraction
         return None
@@ -111,3 +126,64 @@ def days(text: str, form: str) -> float | None:
     except ValueError:
         return None
     return (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH) / timedelta(days=1)
+
+
+def shown_parts(text: str) -> tuple[str, str, str] | None:
+    """What stands before the number, the number with its sign, and what stands after it."""
+    match = _SHOWN.fullmatch(text)
+    if not match:
+        return None
+    digits = match[1] + match[3]
+    is_number = number(digits.replace(",", ".")) is not None or any(_is_grouped(digits, mark) for mark in _MARKS)
+    return (match[2], digits, match[4]) if is_number else None
+
+
+def has_symbol(text: str) -> bool:
+    """Whether its unit is one that no name of a level has."""
+    found = shown_parts(text)
+    return found is not None and bool(found[0] or re.fullmatch(r"[%$€£¥₹]|", found[2]))
+
+
+def detect_notation(texts: Collection[str], decimal_comma: bool | None) -> Notation:
+    """The notation of the first cell that has one. Any cell in another is refused when it is read."""
+    found = [each for text in texts if (each := shown_parts(text))]
+    if not found:
+        return Notation()
+    before, _, after = found[0]
+    odd = [digits for _, digits, _ in found if number(digits, decimal_comma) is None]
+    mark = next((mark for mark in _MARKS if odd and all(_is_grouped(digits, mark) for digits in odd)), "")
+    if mark == "," and decimal_comma is None and not _shows_thousands(odd, found):
+        mark = ""
+    return Notation(before, after, mark)
+
+
+def shown_number(text: str, notation: Notation, decimal_comma: bool | None, may_lack_unit: bool) -> float | None:
+    """None unless it is a number in this notation."""
+    found = shown_parts(text)
+    before, digits, after = found or ("", text, "")
+    if text and (before, after) != notation[:2] and (before or after or not may_lack_unit):
+        return None
+    if notation.thousands and _is_grouped(digits, notation.thousands):
+        is_one_mark = digits.count(",") + digits.count(".") == 1
+        if is_one_mark and notation.thousands == ("," if decimal_comma else "."):
+            return None  # in this file that mark is the decimal one
+        return number(digits.replace(notation.thousands, "").replace(",", "."))
+    return number(digits, decimal_comma or (notation.thousands == "." and "," in digits))
+
+
+def is_doubtful(text: str) -> bool:
+    """As 1,150 is."""
+    found = shown_parts(text)
+    return found is not None and bool(re.fullmatch(r"[-+−]?[1-9]\d{0,2}[,.]\d{3}", found[1]))
+
+
+def _is_grouped(digits: str, mark: str) -> bool:
+    decimal = "[.,]" if mark not in ".," else "," if mark == "." else r"\."
+    return bool(re.fullmatch(rf"[-+−]?[1-9]\d{{0,2}}({re.escape(mark)}\d{{3}})+({decimal}\d+)?", digits))
+
+
+def _shows_thousands(with_commas: list[str], found: list[tuple[str, str, str]]) -> bool:
+    """With decimal commas, 1,150 would be written 1,15, or 850 would be written 850,000."""
+    if found[0][0] in ("$", "£") or not all(map(is_doubtful, with_commas)):
+        return True
+    return any(digits.endswith("0") for digits in with_commas) and len(with_commas) < len(found)

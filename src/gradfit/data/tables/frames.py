@@ -1,51 +1,38 @@
 """Sources whose columns have types: frames, arrays and Parquet files."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sized
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from gradfit.data.tables.cells import BATCH_VALUES, Cells, Chunk, TextCells, label
+from gradfit.data.tables.cells import BATCH_VALUES, Cells, Chunk, TextCells, label, text_cells
 
 _PARQUET_BUFFER = 2**16  # bytes for each column
 
 
-class Frame:
+class FrameReader:
     """A pandas or polars frame, or a 2-D array. Rows count from 0, as they do in Python."""
 
     index: Collection[int] = ()
 
-    def __init__(self, frame: Any, name: str = "the frame", first_row: int = 0) -> None:
-        self.name, (self.rows, self.width), self._first_row = name, frame.shape, first_row
+    def __init__(self, frame: Any, name: str = "the frame") -> None:
+        self.name, (self.rows, self.width) = name, frame.shape
         self.header = None if isinstance(frame, np.ndarray) else [label(name) for name in frame.columns]
-        self._convert: Callable[[Any], Cells]
         if isinstance(frame, np.ndarray):
-            self._columns, self._convert = list(np.asarray(frame).T), _array_cells
+            self._columns = list(np.asarray(frame).T)
         elif hasattr(frame, "iloc"):
-            self._columns, self._convert = [series.array for _, series in frame.items()], _pandas_cells
+            self._columns = [series.array for _, series in frame.items()]
         else:
-            self._columns, self._convert = frame.get_columns(), polars_cells
+            self._columns = frame.get_columns()
 
     def chunks(self, kinds: Mapping[int, str]) -> Iterator[Chunk]:
-        step = _rows_per_chunk(kinds)
+        step = _rows_per_chunk(len(kinds))
         return (self.chunk(start, min(step, self.rows - start)) for start in range(0, self.rows, step))
 
     def chunk(self, start: int, rows: int) -> Chunk:
-        def cells(column: int) -> Cells:
-            try:
-                return self._convert(stored(column))
-            except TypeError as error:
-                name = self.header[column] if self.header else column
-                raise ValueError(
-                    f"{self.name}: column {name!r} can't be fitted ({error}); name it in exclude"
-                ) from None
-
-        def stored(column: int) -> Any:
-            return self._columns[column][start : start + rows]
-
-        return Chunk(rows, cells, lambda row: f"{self.name}, row {self._first_row + start + row}", stored)
+        return _chunk(self.name, self.header, start, rows, lambda column: self._columns[column][start : start + rows])
 
 
 class NpyFile:
@@ -57,10 +44,10 @@ class NpyFile:
         self._rows, self.width = self._map().shape
 
     def chunks(self, kinds: Mapping[int, str]) -> Iterator[Chunk]:
-        step = _rows_per_chunk(range(self.width))
+        step = _rows_per_chunk(self.width)
         for start in range(0, self._rows, step):  # a map of its own lets go of each chunk's pages
-            frame = Frame(self._map()[start : start + step], self.name, start)
-            yield frame.chunk(0, frame.rows)
+            block = np.asarray(self._map()[start : start + step])
+            yield _chunk(self.name, None, start, len(block), block.T.__getitem__)
 
     def _map(self) -> np.ndarray:
         try:
@@ -86,20 +73,15 @@ class ParquetFile:
         import polars as pl
 
         names, start = [self._names[column] for column in kinds], 0
-        order = {column: at for at, column in enumerate(kinds)}
-
-        def by_position(chunk: Chunk) -> Chunk:
-            return chunk._replace(
-                cells=lambda column: chunk.cells(order[column]), stored=lambda column: chunk.stored(order[column])
-            )
-
         with self._opened() as file:
-            for batch in file.iter_batches(_rows_per_chunk(order), columns=names):
-                frame = pl.DataFrame(batch.select(names))
-                categorical = self._categorical.intersection(names)
-                frame = frame.with_columns(_as_category(frame[name], batch[name]) for name in categorical)
-                yield by_position(Frame(frame, self.name, start).chunk(0, frame.height))
-                start += frame.height
+            for batch in file.iter_batches(_rows_per_chunk(len(kinds)), columns=names):
+                columns = {
+                    at: _as_category(series, batch[name]) if name in self._categorical else series
+                    for at, name, series in zip(kinds, names, pl.DataFrame(batch.select(names)), strict=True)
+                }
+                header = {at: label(series.name) for at, series in columns.items()}
+                yield _chunk(self.name, header, start, len(batch), columns.__getitem__)
+                start += len(batch)
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
@@ -116,6 +98,22 @@ class ParquetFile:
                 )
         except (pa.ArrowException, pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
             raise ValueError(f"can't read {self.name} as Parquet: {str(error).partition(chr(10))[0]}") from None
+
+
+def _chunk(source: str, header: Any, first_row: int, rows: int, stored: Callable[[int], Any]) -> Chunk:
+    """`stored` gives a column as NumPy, pandas or polars holds it. `header`, if any, gives its name."""
+
+    def cells(column: int) -> Cells:
+        values = stored(column)
+        try:
+            if isinstance(values, np.ndarray):
+                return _array_cells(values)
+            return _pandas_cells(values) if hasattr(values, "factorize") else polars_cells(values)
+        except TypeError as error:
+            name = header[column] if header else column
+            raise ValueError(f"{source}: column {name!r} can't be fitted ({error}); name it in exclude") from None
+
+    return Chunk(rows, cells, lambda row: f"{source}, row {first_row + row}", stored)
 
 
 def _pandas_notes(metadata: dict[bytes, bytes]) -> tuple[set[str], set[str]]:
@@ -194,9 +192,8 @@ def _array_cells(array: np.ndarray) -> Cells:
         raise TypeError(f"its type is {array.dtype}")
     if array.dtype.kind in "biufM":
         return array
-    labels, codes = np.unique([label(value) for value in array.tolist()], return_inverse=True)
-    return TextCells(codes, labels.tolist())
+    return text_cells([label(value) for value in array.tolist()])
 
 
-def _rows_per_chunk(columns: Sized) -> int:
-    return max(1, BATCH_VALUES // max(4, len(columns)))  # with very few columns, each row's own overhead counts
+def _rows_per_chunk(columns: int) -> int:
+    return max(1, BATCH_VALUES // max(4, columns))  # with very few columns, each row's own overhead counts

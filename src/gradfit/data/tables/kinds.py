@@ -1,16 +1,15 @@
-"""Whether a column holds numbers, dates or text, and its cells as such."""
+"""Whether each column holds numbers, dates or text, and so which are the features, the targets and the weights."""
 
-import math
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from itertools import islice
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from gradfit.data.schema import Column, Notation
-from gradfit.data.tables import notation
+from gradfit.data.tables.arguments import Reading
 from gradfit.data.tables.cells import (
     DATE_FORMS,
     ISO,
@@ -18,12 +17,18 @@ from gradfit.data.tables.cells import (
     TRUTHS,
     Cells,
     Chunk,
+    Reader,
     TextCells,
     days,
+    detect_notation,
+    has_symbol,
     label,
     lowered,
     number,
+    refuse,
+    shown_parts,
 )
+from gradfit.data.tables.columns import WAYS_PAST, column_names, data_names, listing, locate
 
 SAMPLE_CELLS = 10_000  # enough rows to tell levels, which repeat, from names and notes, which don't
 _PARSED_CELLS = 200  # distinct ones that vote on the kind; parsing them is slow
@@ -31,7 +36,6 @@ _DATED_CELLS = 20  # of those, the ones that are tried in every form of date, wh
 _NUMBERING_ROWS = 100  # enough to know a column that numbers the rows
 _LONGEST_DATE = 40  # characters; longer text is prose that mentions a year
 _FEW_LEVELS = 5  # more distinct numbers with one unit are measurements
-WAYS_PAST = "To take a feature as levels, name it in categorical; to leave it out, in exclude"
 _DATE_LIKE = re.compile(r"(.*\D)?\d\d?\D.*(?<!\d)(19|20)\d\d(\D.*)?")
 
 
@@ -45,7 +49,7 @@ class KindDetector:
         self.date_forms: list[str] = []  # those that fit so far
         self._numbers_rows = False
         self._counts: Counter[str] = Counter()
-        self._ambiguous_date = ""  # the first date that those forms read differently
+        self._ambiguity: ValueError | None = None  # about the first date that those forms read differently
 
     def see(self, chunk: Chunk, column: int) -> bool:
         """Whether the column is now known."""
@@ -61,7 +65,7 @@ class KindDetector:
         for start in range(0, chunk.rows, SAMPLE_CELLS):
             codes, repeats = np.unique(cells.codes[start : start + SAMPLE_CELLS], return_counts=True)
             texts = [cells.labels[code] for code in codes]
-            if all(number(text, bool(cells.decimal_comma)) is not None for text in texts[:_PARSED_CELLS]):
+            if all(number(text, cells.decimal_comma) is not None for text in texts[:_PARSED_CELLS]):
                 texts = texts[:_PARSED_CELLS]  # enough to know a column of numbers
             counts: Counter[str] = Counter()
             for text, count in zip(map(label, texts), repeats.tolist(), strict=False):
@@ -82,13 +86,13 @@ class KindDetector:
     def _classify(self, decimal_comma: bool | None) -> None:
         """By majority, of rows or of distinct cells, so that a few bad cells never make a column text."""
         counts = dict(islice(self._counts.items(), _PARSED_CELLS))
-        plain = {text for text in counts if number(text, bool(decimal_comma)) is not None}
+        plain = {text for text in counts if number(text, decimal_comma) is not None}
         if len(plain) == len(counts):
             self.kind = "number"
             return
         plain = {text for text in plain if text.lower() not in TRUTHS}
         are_few = len(counts) <= min(_FEW_LEVELS, self._counts.total() / 2)  # as "36 months" and "2WD" are
-        shown = [notation.parts(text) for text in counts if not are_few or notation.has_symbol(text)]
+        shown = [shown_parts(text) for text in counts if not are_few or has_symbol(text)]
         units = Counter(found[::2] for found in shown if found)
         most_rows = 2 * sum(counts[text] for text in plain) >= sum(counts.values())
         most_cells = 2 * max(len(plain), *units.values(), 0) > max(2, len(counts))
@@ -101,10 +105,10 @@ class KindDetector:
         if 2 * (best := max(fits.values())) >= len(few):
             self.kind, self.date_forms = "date", [form for form in forms if fits[form] == best]
         else:
-            has_one_symbol = [*units.values()] == [len(counts)] and all(map(notation.has_symbol, counts))
+            has_one_symbol = [*units.values()] == [len(counts)] and all(map(has_symbol, counts))
             self.kind = "number" if most_rows or most_cells or has_one_symbol else "text"
             if self.kind == "number":
-                self.notation = notation.detect(self._counts, decimal_comma)
+                self.notation = detect_notation(self._counts, decimal_comma)
 
     def _note_numbering(self, cells: Cells) -> None:
         if self.kind == "number" and self.name.startswith("Unnamed: "):
@@ -122,21 +126,18 @@ class KindDetector:
                 return
             readings = {form: day for form in self.date_forms if (day := days(text, form)) is not None}
             self.date_forms = list(readings) or self.date_forms
-            if not self._ambiguous_date and len(set(readings.values())) > 1:
+            if not self._ambiguity and len(set(readings.values())) > 1:
                 code = [label(raw) for raw in cells.labels].index(text)
-                self._ambiguous_date = (
-                    f"{chunk.place(int(np.argmax(cells.codes == code)))}, column {self.name!r}: {text!r}"
-                )
+                problem = f"{text!r} is a date whose day and month can't be told apart; use YYYY-MM-DD. {WAYS_PAST}"
+                self._ambiguity = refuse(chunk, cells.codes == code, self.name, problem)
 
     @property
     def has_no_numbers(self) -> bool:
         return bool(self._counts) and all(number(text) is None for text in self._counts)
 
     def date_form(self) -> str:
-        if len(self.date_forms) > 1 and self._ambiguous_date:
-            raise ValueError(
-                f"{self._ambiguous_date} is a date whose day and month can't be told apart; use YYYY-MM-DD. {WAYS_PAST}"
-            )
+        if len(self.date_forms) > 1 and self._ambiguity:
+            raise self._ambiguity
         return self.date_forms[0] if self.date_forms else ISO
 
     def why_useless(self) -> str | None:
@@ -155,74 +156,86 @@ class KindDetector:
         return None
 
 
-def refuse(chunk: Chunk, faulty: np.ndarray, name: str, problem: str) -> ValueError:
-    """The error for the first faulty row."""
-    return ValueError(f"{chunk.place(int(np.argmax(faulty)))}, column {name!r}: {problem}")
+def detect_kinds(
+    readers: Iterable[Reader], wanted: list[str], missing_words: Collection[str], names: list[str] | None = None
+) -> dict[str, KindDetector]:
+    """Read on until every column's kind is known: seldom past the first chunk."""
+    detectors = {name: KindDetector(name, missing_words) for name in wanted}
+    for reader in readers if wanted else ():
+        unknown = dict(zip(locate(wanted, names or column_names(reader), reader), wanted, strict=True))
+        for chunk in reader.chunks(dict.fromkeys(unknown, "text")):
+            unknown = {at: name for at, name in unknown.items() if not (chunk.rows and detectors[name].see(chunk, at))}
+            if not unknown:
+                return detectors
+        wanted = list(unknown.values())
+    return detectors
 
 
-def as_numbers(
-    cells: Cells,
-    chunk: Chunk,
-    column: Column,
-    missing_words: Collection[str],
-    date_form: str | None = None,
-    may_lack_unit: bool = False,
-) -> np.ndarray:
-    """NaN where a cell is missing. With a date form, days since 1970."""
-    if isinstance(cells, TextCells):
-        values = _parsed(cells, chunk, column, lowered(missing_words), date_form, may_lack_unit)
-    elif (cells.dtype.kind == "M") != bool(date_form) and (present := cells == cells).any():
-        raise refuse(chunk, present, column.name, f"{cells[present][0]} is not a {'date' if date_form else 'number'}")
-    else:
-        values = (cells - np.datetime64(0, "s")) / np.timedelta64(1, "D") if cells.dtype.kind == "M" else cells
-    codes = [code for code in map(number, missing_words) if code is not None and code == code]  # such as -999
-    return np.where(np.isin(values, codes), np.nan, values) if codes and not date_form else values
+class ColumnNames(NamedTuple):
+    """Names as the user gave them. None leaves the choice to the table."""
+
+    targets: list[str] | None
+    weights: list[str]  # at most one
+    features: list[str] | None
+
+    @property
+    def names(self) -> list[str]:
+        return [*(self.targets or ()), *self.weights, *(self.features or ())]
 
 
-def _parsed(
-    cells: TextCells, chunk: Chunk, column: Column, missing: frozenset[str], date_form: str | None, may_lack_unit: bool
-) -> np.ndarray:
-    def parse(text: str) -> float | None:
-        if date_form:
-            found = days(text, date_form)
-        elif any(column.notation):
-            found = notation.value(label(text), column.notation, cells.decimal_comma, may_lack_unit)
-        else:
-            found = number(text, bool(cells.decimal_comma))
-        return math.nan if found is None and label(text).lower() in missing else found
-
-    values = [*map(parse, cells.labels)]
-    if None not in values:
-        return np.array(values, float)[cells.codes]
-    faulty = np.array([value is None for value in values])[cells.codes]
-    text = label(cells.labels[cells.codes[np.argmax(faulty)]])[:60]
-    if date_form:
-        problem = "is not a date like the others; use YYYY-MM-DD"
-    elif notation.is_doubtful(text) and (notation.parts(text) or ())[::2] == column.notation[:2]:
-        problem = "may have a thousands separator or a decimal mark, and the file doesn't show which; remove the first"
-    elif notation.parts(text):
-        problem = "is not written like the column's other numbers; use one unit, thousands separator and decimal mark"
-    else:
-        problem = "is not a number; correct it, delete the row if it isn't data, or list the word in na"
-    raise refuse(chunk, faulty, column.name, f"{text!r} {problem}. {WAYS_PAST}")
+class Selection(NamedTuple):
+    features: list[Column]
+    targets: list[Column]
+    weights: list[Column]  # at most one
+    date_forms: dict[str, str]
+    left_out: dict[str, str]  # column → why
+    categorical: set[str]  # as the user named them
 
 
-def as_levels(cells: Cells, column: Column, missing_words: Collection[str]) -> TextCells:
-    """With labels distinct and in order, and the missing cell's label first.
+def select(request: ColumnNames, reading: Reading, first: Reader, readers: Iterable[Reader]) -> Selection:
+    """`first` gives the names. `readers` is read until every column's kind is known."""
+    names = column_names(first)
+    excluded, categorical = (
+        {names[at] for at in locate(set(given), names, first)} for given in (reading.exclude, reading.categorical)
+    )
+    targets = request.targets
+    if targets is None:
+        targets = [_default_target(first, [name for name in data_names(first) if name not in excluded])]
+    chosen = [names[column] for column in locate(request._replace(targets=targets).names, names, first)]
+    outputs = chosen[: len(targets + request.weights)]
+    if both := (excluded | categorical) & set(outputs):
+        raise ValueError(f"column {min(both)!r} is a target or the weights, so it can't be in exclude or categorical")
+    taken = excluded | set(outputs)
+    inputs = [name for name in (data_names(first) if request.features is None else chosen) if name not in taken]
 
-    A word is never missing if the column is known to have it as a level, or if the user's type says that it is one.
-    """
-    is_typed = isinstance(cells, TextCells) and cells.categorical
-    if not isinstance(cells, TextCells):
-        values, codes = np.unique(cells, return_inverse=True)
-        cells = TextCells(codes, values.tolist(), categorical=True)
-    known, missing = set(column.levels), set() if is_typed else set(missing_words)
+    detectors = detect_kinds(readers, inputs + outputs, reading.missing_words)
+    for name in outputs:
+        if detectors[name].kind == "text" and detectors[name].has_no_numbers:
+            raise ValueError(f"column {name!r} is text, but a target or weights must be numbers")
+    may_leave = [name for name in inputs if request.features is None and name not in categorical]
+    left_out = {name: why for name in may_leave if (why := detectors[name].why_useless())}
 
-    def level(text: str) -> str:
-        if text in known:
-            return text
-        return "" if text in missing else text if is_typed else re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+    def column(name: str, kind: Literal["number", "date", "text"]) -> Column:
+        found = detectors[name]
+        return Column(name, kind, order=found.order) if kind == "text" else Column(name, kind, notation=found.notation)
 
-    texts = [level(label(text)) for text in cells.labels]
-    order = {text: code for code, text in enumerate(["", *column.in_order(set(texts) - {""})])}
-    return TextCells(np.array([order[text] for text in texts])[cells.codes], list(order), cells.categorical)
+    kept = [name for name in inputs if name not in left_out]
+    features = [column(name, "text" if name in categorical else detectors[name].kind or "number") for name in kept]
+    numbers = [column(name, "date" if detectors[name].kind == "date" else "number") for name in outputs]
+    return Selection(
+        features=features,
+        targets=numbers[: len(targets)],
+        weights=numbers[len(targets) :],
+        date_forms={each.name: detectors[each.name].date_form() for each in features + numbers if each.kind == "date"},
+        left_out=left_out,
+        categorical=categorical,
+    )
+
+
+def _default_target(reader: Reader, names: list[str]) -> str:
+    named = [name for name in names if name != "Unnamed: 0"]
+    # A number among two names may mean a faulty row of data, and no header at all.
+    two_columns = named == ["0", "1"] or (len(named) == 2 and all(number(name) is None for name in named))
+    if two_columns or (reader.header is None and reader.width > 1):
+        return names[-1]
+    raise ValueError(f"name the target, one of the columns of {reader.name}: {listing(names)}")

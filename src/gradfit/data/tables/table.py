@@ -1,26 +1,38 @@
-"""A table as batches of X, y and weights."""
+"""A table as batches of numbers: X, y and weights for a fit, or X alone in the terms of a fitted model."""
 
+import re
 import unicodedata
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from gradfit.core.labels import refuse_unlike_indexes
 from gradfit.data.schema import Batch, Column, Omissions, Schema, check_indicators
-from gradfit.data.tables.cells import MISSING, Cells, Chunk, Parts, Reader, TextCells, label
-from gradfit.data.tables.columns import batch_rows, complete_rows, matrix, precision, read_columns
-from gradfit.data.tables.formats import column_names, data_names, is_frame, listing, open_readers
-from gradfit.data.tables.frames import Frame
-from gradfit.data.tables.integers import IntegerWatch
-from gradfit.data.tables.kinds import as_numbers, refuse
-from gradfit.data.tables.reading import USUAL_READING, Reading, as_names
-from gradfit.data.tables.selection import Request, select
-from gradfit.data.tables.series import separate_names
+from gradfit.data.tables.arguments import USUAL_READING, Reading, as_names, is_frame, separate_names
+from gradfit.data.tables.cells import MISSING, Cells, Chunk, Parts, Reader, TextCells, label, refuse
+from gradfit.data.tables.columns import (
+    IntegerWatch,
+    as_numbers,
+    batch_rows,
+    column_names,
+    complete_rows,
+    data_names,
+    listing,
+    locate,
+    matrix,
+    open_readers,
+    precision,
+    read_columns,
+    refusing_sums,
+)
+from gradfit.data.tables.frames import FrameReader
+from gradfit.data.tables.kinds import ColumnNames, detect_kinds, select
 from gradfit.data.tables.text import TextFile
-from gradfit.data.tables.totals import refusing_sums
 from gradfit.errors import EmptyTableError
 from gradfit.limits import MAX_LEVELS
+
+Unseen: TypeAlias = Literal["raise", "nan"]
 
 
 class Table:
@@ -44,7 +56,7 @@ class Table:
         refuse_unlike_indexes(X=source, y=y, weights=weights)
         named_weights = [label(weights)] if np.isscalar(weights) else []
         self._source, self._missing, self._reading = source, missing, reading
-        self._request = Request((as_names(target) or None) if y is None else [], named_weights, as_names(features))
+        self._request = ColumnNames((as_names(target) or None) if y is None else [], named_weights, as_names(features))
         self._first = next(open_readers(source, self._request.names, reading))
         self._selection = select(self._request, reading, self._first, self._readers())
         # Values given apart from the table, in place of its columns.
@@ -71,10 +83,10 @@ class Table:
             for name, cells in features:
                 if isinstance(cells, TextCells):
                     is_named = cells.categorical or name in self._selection.categorical
-                    _check_levels(chunk, name, cells._replace(categorical=is_named), spellings[name])
+                    _check_levels(chunk, name, cells, is_named, spellings[name])
                     width += len(cells.labels)
             check_indicators(sum(len(levels) - 1 for levels in spellings.values() if levels))
-            for part, count in batch_rows(chunk.rows, usable, width):
+            for part, count in batch_rows(chunk.rows, usable if omissions.rows else None, width):
                 w = np.array(weights[0][1][part], float) if weights else None
                 picked = [_pick(cells, part, w) for _, cells in features]
                 with_levels = tuple(
@@ -130,7 +142,7 @@ class Table:
         return refusing_sums(chunks) if isinstance(reader, TextFile) else chunks
 
 
-def _as_frame(given: Any, name: str) -> Frame:
+def _as_frame(given: Any, name: str) -> FrameReader:
     """y or weights, given as an array, a series or a frame."""
     values = given.toarray() if hasattr(given, "toarray") else given
     if hasattr(values, "to_frame"):
@@ -140,27 +152,26 @@ def _as_frame(given: Any, name: str) -> Frame:
         values = values[:, None] if values.ndim == 1 else values
     if len(values.shape) != 2 or not values.shape[1] or (name == "weights" and values.shape[1] > 1):
         raise ValueError(f"{name} must have a value for each row, but its shape is {values.shape}")
-    frame = Frame(values, name)
+    frame = FrameReader(values, name)
     frame.header = separate_names(given, name, frame.width)
     return frame
 
 
-def _matching_rows(frame: Frame | None, start: int, chunk: Chunk, watch: IntegerWatch) -> Parts:
+def _matching_rows(frame: FrameReader | None, start: int, chunk: Chunk, watch: IntegerWatch) -> Parts:
     if frame is None:
         return []
-    own = frame.chunk(start, chunk.rows)
-    parts = [
-        (name, as_numbers(own.cells(at), chunk, Column(name), MISSING)) for at, name in enumerate(frame.header or ())
-    ]
-    for at, (name, values) in enumerate(parts):
+    own, parts = frame.chunk(start, chunk.rows), []
+    for at, name in enumerate(frame.header or ()):
+        values = as_numbers(own.cells(at), chunk, Column(name), MISSING)
         watch.see(name, values, own, at)
+        parts.append((name, values))
     return parts
 
 
-def _check_levels(chunk: Chunk, name: str, cells: TextCells, spellings: dict[str, str]) -> None:
+def _check_levels(chunk: Chunk, name: str, cells: TextCells, is_named: bool, spellings: dict[str, str]) -> None:
     """Refuse too many levels, and two that are surely one. `spellings` holds those of earlier chunks."""
     for code, level in enumerate(cells.labels[1:], 1):
-        key = level if cells.categorical else unicodedata.normalize("NFKC", level).casefold().rstrip(".")
+        key = level if is_named else unicodedata.normalize("NFKC", level).casefold().rstrip(".")
         if spellings.setdefault(key, level) != level:
             problem = f"{level!r} is also written {spellings[key]!r}; use one spelling, or name it in categorical"
             raise refuse(chunk, cells.codes == code, name, problem)
@@ -176,3 +187,65 @@ def _pick(cells: Cells, part: Any, weights: np.ndarray | None) -> Cells:
     codes = cells.codes[part]
     seen = np.bincount(codes, weights) > 0
     return TextCells((np.cumsum(seen) - 1)[codes], [cells.labels[code] for code in np.flatnonzero(seen)])
+
+
+def read_features(
+    source: Any, schema: Schema, reading: Reading = USUAL_READING, unseen: Unseen = "raise"
+) -> Iterator[np.ndarray]:
+    """X in a fitted model's schema: one row for each row of the source, all NaN where a cell is missing."""
+    reading, used = reading._replace(na=schema.na), [column for column in schema.features if column.terms]
+    for table in _readers(source, schema, reading):
+        names, words = column_names(table) if table.header else _names_by_position(table, schema), reading.missing_words
+        dates = [column.name for column in used if column.kind == "date"]
+        date_forms = {name: found.date_form() for name, found in detect_kinds([table], dates, words, names).items()}
+        for chunk, parts in read_columns(table, names, used, date_forms, words):
+            usable, _ = complete_rows(chunk, parts, "drop")
+            columns = [
+                _in_levels(chunk, column, cells, usable, unseen) if isinstance(cells, TextCells) else cells
+                for column, (_, cells) in zip(used, parts, strict=True)
+            ]
+            is_lost = ~usable
+            for cells in columns:
+                is_lost |= isinstance(cells, TextCells) and cells.codes < 0
+            for part, count in batch_rows(chunk.rows, None, len(schema.terms)):
+                X = matrix(
+                    [c._replace(codes=c.codes[part]) if isinstance(c, TextCells) else c[part] for c in columns], count
+                )
+                X[is_lost[part]] = np.nan
+                yield X
+
+
+def read_as_written(source: Any, name: str, schema: Schema, reading: Reading) -> Iterator[str]:
+    """One column's cells, a row for each that `read_features` gives."""
+    for table in _readers(source, schema, reading):
+        (at,) = locate([name], column_names(table), table)
+        for chunk in table.chunks({at: "text"}):
+            yield from (cell if isinstance(cell, str) else label(cell) for cell in chunk.stored(at))
+
+
+def _readers(source: Any, schema: Schema, reading: Reading) -> Iterator[Reader]:
+    return open_readers(source, [*(column.name for column in schema.features), *schema.targets], reading)
+
+
+def _names_by_position(reader: Reader, schema: Schema) -> list[str]:
+    """Names for a file without a header, which holds the model's columns in their order."""
+    wanted = [column.name for column in schema.features]
+    if all(re.fullmatch(r"x[1-9]\d{0,5}", name) for name in wanted):
+        least = max((int(name[1:]) for name in wanted), default=0)
+        if least <= reader.width <= least + len(schema.targets):
+            return [f"x{column + 1}" for column in range(reader.width)]
+    if reader.width == len(wanted):
+        return wanted
+    raise ValueError(f"{reader.name} has {reader.width} columns and no header; the model needs {listing(wanted)}")
+
+
+def _in_levels(chunk: Chunk, column: Column, cells: TextCells, usable: np.ndarray, unseen: Unseen) -> TextCells:
+    labels = ["", *column.levels] if column.keeps_first else list(column.levels)  # the first gets no indicator
+    order = {"": 0} | {level: code for code, level in enumerate(labels)}
+    codes = np.array([order.get(level, -1) for level in cells.labels])[cells.codes]
+    # The fit never saw a level that occurs only in incomplete rows, and they need no prediction.
+    if unseen == "raise" and (is_new := (codes < 0) & usable).any():
+        level = cells.labels[cells.codes[is_new][0]]
+        problem = f"the model has not seen the level {level!r}; it knows {listing(column.levels)}"
+        raise refuse(chunk, is_new, column.name, f"{problem}. Set unseen to 'nan' to predict the other rows")
+    return TextCells(codes, labels)

@@ -1,4 +1,4 @@
-"""Delimited text, in blocks of whole rows.
+"""Delimited text, and workbooks turned into it: where the table lies in the file, and its rows in blocks.
 
 polars reads large, regular blocks. The csv module reads the rest: it needs no import time, and knows
 the line of each fault.
@@ -7,33 +7,54 @@ the line of each fault.
 import codecs
 import csv
 import gzip
+import math
 import os
 import re
+import threading
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
 from io import BufferedReader, BytesIO, StringIO, TextIOWrapper
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradfit.data.tables import workbooks
-from gradfit.data.tables.cells import Chunk, lowered, text_cells
+from gradfit.data.tables.arguments import Reading
+from gradfit.data.tables.cells import MISSING, Chunk, has_symbol, label, lowered, number, text_cells
 from gradfit.data.tables.frames import polars_cells
-from gradfit.data.tables.layout import LINE_BYTES, find_layout, has_decimal_commas, long_cells, split
-from gradfit.data.tables.reading import Reading
-from gradfit.data.tables.totals import refuse_labelled_totals
 
 SMALL_BYTES = 2**20  # the csv module reads this much in about the time it takes to import polars
 FIRST_BYTES = 2**18  # below SMALL_BYTES, so that learning the columns needs no polars
 BLOCK_BYTES = 2**24  # enough to keep polars' threads busy
 HEAD_LINES = 60  # room for a title and notes, and for enough rows below them to show the layout
+_TOTALS_LINE = rb'(?im)^[ ",;|\t]*((?:grand )?totals?|sum):?[ "]*[,;|\t].*\d'
+_TAIL_BYTES = 100_000  # searched for the same label higher up, which would make it a level
+_LINE_BYTES = 2**22  # the longest row
+_NUMBER_BYTES = 50  # more than any number takes, so that the cell with the first comma is seen whole
+_SAMPLE_BYTES = 100_000  # thousands of cells, which is vote enough on the decimal mark
+_MISSING = lowered(MISSING)
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_cell_limit = threading.Lock()
+
+
+@contextmanager
+def _long_cells() -> Iterator[None]:
+    """The csv module's limit on a cell is global, so it is raised only while we read, one thread at a time."""
+    with _cell_limit:
+        users_limit = csv.field_size_limit(max(_LINE_BYTES, csv.field_size_limit()))
+        try:
+            yield
+        finally:
+            csv.field_size_limit(users_limit)
 
 
 class TextFile:
     def __init__(self, path: str, names: Collection[str], reading: Reading, one_of_many: bool = False) -> None:
         self.name, self._small = path, 0 if one_of_many else SMALL_BYTES
-        self._sheet = workbooks.as_csv(path, reading.sheet) if path.lower().endswith(workbooks.EXTENSIONS) else None
+        self._sheet = _sheet_as_csv(path, reading.sheet) if path.lower().endswith(_WORKBOOKS) else None
         self._encoding = reading.encoding if self._sheet is None else None
         self._missing = lowered(reading.missing_words)
         blocks = self._blocks()
@@ -43,7 +64,7 @@ class TextFile:
         head = top.split(b"\n", HEAD_LINES)[:HEAD_LINES]
         lines = list(self._lines(b"\n".join(head), 1))
         try:
-            self.separator, self.header, self.width, self.fields, self.skip, has_row_names = find_layout(lines, names)
+            self.separator, self.header, self.width, self.fields, self.skip, has_row_names = _find_layout(lines, names)
         except (ValueError, csv.Error) as error:
             raise ValueError(f"{path}: {error}") from None
         self.index: Collection[int] = (0,) if has_row_names else ()
@@ -54,7 +75,7 @@ class TextFile:
             if line <= self.skip:
                 block, line = b"".join(block.split(b"\n", self.skip)[self.skip :]), self.skip + 1
             if decimal_comma is None:
-                decimal_comma = has_decimal_commas(block, self.separator)
+                decimal_comma = _has_decimal_commas(block, self.separator)
             chunk = self._read_fast(block, line, kinds, decimal_comma) if len(block) > self._small else None
             yield chunk or self._read_carefully(block, line, decimal_comma)
             line += chunk.rows if chunk else block.count(b"\n")
@@ -67,12 +88,12 @@ class TextFile:
             if b"\r" in block:
                 block = re.sub(rb"\r(?!\n)", b"\n", block)
             if is_last:
-                refuse_labelled_totals(self.name, block)
+                _refuse_labelled_totals(self.name, block)
                 yield from [block.rstrip(b"\r\n") + b"\n"] if block else []
                 return
             end = _last_row_end(block)
             if not end:
-                raise ValueError(f"{self.name} has a line longer than {LINE_BYTES:,} bytes")
+                raise ValueError(f"{self.name} has a line longer than {_LINE_BYTES:,} bytes")
             yield block[:end]
             rest = block[end:]
 
@@ -87,7 +108,7 @@ class TextFile:
                 with TextIOWrapper(file, self._encoding, newline="") as text:
                     ahead = ""
                     for size in sizes:
-                        piece, ahead = ahead + text.read(size) + text.readline(LINE_BYTES), text.read(1)
+                        piece, ahead = ahead + text.read(size) + text.readline(_LINE_BYTES), text.read(1)
                         yield piece.encode(), not ahead
         except (OSError, EOFError, zlib.error, UnicodeError) as error:
             raise ValueError(f"can't read {self.name}: {error}") from None
@@ -101,9 +122,9 @@ class TextFile:
                 f"{self.name}, line {line}: not UTF-8 text; give its encoding, such as cp1252 or utf-16"
             ) from None
 
-    @long_cells()
+    @_long_cells()
     def _read_carefully(self, block: bytes, line: int, decimal_comma: bool | None) -> Chunk:
-        reader = split(self._lines(block, line), self.separator, strict=True)
+        reader = _split(self._lines(block, line), self.separator, strict=True)
         rows, lines, start = [], [], line
         try:
             for row in reader:
@@ -118,11 +139,15 @@ class TextFile:
                 start = line + reader.line_num
         except csv.Error as error:
             raise ValueError(f"{self.name}, line {start}: a quotation mark is out of place ({error})") from None
+
+        def stored(column: int) -> list[str]:
+            return [row[column] for row in rows]
+
         return Chunk(
             len(rows),
-            lambda column: text_cells([row[column] for row in rows], decimal_comma),
+            lambda column: text_cells(stored(column), decimal_comma),
             lambda row: f"{self.name}, line {lines[row]}",
-            lambda column: [row[column] for row in rows],
+            stored,
         )
 
     def _is_ragged(self, row: list[str]) -> bool:
@@ -156,8 +181,8 @@ class TextFile:
             return None
         if (short := np.flatnonzero(is_blank(self.width - 1))).size:  # polars pads short rows in silence
             lines = block.split(b"\n")
-            rows = split((lines[row].decode() for row in short), self.separator)
-            with long_cells():
+            rows = _split((lines[row].decode() for row in short), self.separator)
+            with _long_cells():
                 if any(self._is_ragged(row) or not "".join(row).strip() for row in rows):
                     return None
         return Chunk(
@@ -170,10 +195,10 @@ class TextFile:
 
 def _read_to_line_end(file: Any, size: int) -> bytes:
     if isinstance(file, gzip.GzipFile):
-        return file.read(size) + file.readline(LINE_BYTES)
+        return file.read(size) + file.readline(_LINE_BYTES)
     start = file.tell()  # finding the end first spares a copy of the block
     file.seek(size, os.SEEK_CUR)
-    size += len(file.readline(LINE_BYTES))
+    size += len(file.readline(_LINE_BYTES))
     file.seek(start)
     return file.read(size)
 
@@ -182,7 +207,187 @@ def _last_row_end(block: bytes) -> int:
     """Past the last line end that lies outside quotes, or past the very last if none is near."""
     end = last = block.rfind(b"\n") + 1
     quotes = np.count_nonzero(np.frombuffer(block, np.uint8, end) == ord('"')) if b'"' in block else 0
-    while quotes % 2 and end > max(0, last - LINE_BYTES):
+    while quotes % 2 and end > max(0, last - _LINE_BYTES):
         start = block.rfind(b"\n", 0, end - 1) + 1
         quotes, end = quotes - block.count(b'"', start, end), start
     return last if quotes % 2 or not end else end
+
+
+def _refuse_labelled_totals(name: str, last_block: bytes) -> None:
+    """A spreadsheet's last row is often its totals, which would pass for data and outweigh the rest."""
+    above, _, last = last_block[-_TAIL_BYTES:].rstrip(b' ",;|\t\r\n').rpartition(b"\n")
+    if (match := re.match(_TOTALS_LINE, last)) and not re.search(_TOTALS_LINE, above):
+        raise ValueError(f"{name}: the last line, {match[1].decode()!r}, is a row of totals; delete it")
+
+
+class TextLayout(NamedTuple):
+    separator: str
+    header: list[str] | None
+    width: int  # columns
+    fields: int  # of a usual row: one more than `width` after a trailing separator
+    skip: int  # lines above the first row of data
+    has_row_names: bool
+
+
+def _split(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
+    """A csv.reader for these lines. Read it within `_long_cells`."""
+    if separator == " ":
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+@_long_cells()
+def _find_layout(lines: list[str], names: Collection[str]) -> TextLayout:
+    """Judge by a file's first lines. A row that holds one of `names` above numbers is the header."""
+    separator = max("\t;|, ", key=lambda separator: _fitness(lines, separator))
+    if separator == "\t" and not _fitness(lines, "\t")[2] and _fitness(lines, " ")[3] == len(_rows(lines, " ")):
+        separator = " "  # a tab among spaces, which frees no number by itself
+    if _fitness(lines, separator) == (False, False, 0, 0):
+        separator = ";"  # one column, whose commas may be decimal
+    rows = _rows(lines, separator)
+    if not rows:
+        raise ValueError("the file is empty")
+    fields = _usual_length(rows)
+    full = [row for row in rows.values() if len(row) == fields]
+    numeric = [
+        column
+        for column, cells in enumerate(zip(*full, strict=True))
+        if (count := sum(map(_is_number, cells))) and count >= sum(map(_is_word, cells[1:]))
+    ]
+    wanted = {name.casefold() for name in names}
+
+    best, header, skip = (False, False, -1), None, 0
+    for line, row in rows.items():
+        above_numbers = [row[column] for column in numeric if column < len(row)]
+        filled = sum(map(bool, row))
+        named = any(cell.casefold() in wanted for cell in above_numbers or row)
+        # Names may be whole numbers, such as years; a word among fractions is a fault in a row of data.
+        fractions = sum(_is_number(cell) and not cell.isdigit() for cell in above_numbers)
+        worded = not numeric or sum(map(_is_word, above_numbers)) > fractions
+        # pandas writes 0,1,2,3 or ,0,1 for columns without names.
+        least, labels = (4, row) if row[0] else (2, row[1:])
+        counted = filled >= least and labels == [*map(str, range(filled))]
+        rank = (named, len(row) == fields, sum(map(_is_word, row)))
+        if (named or worded or counted) and (any(row[1:]) or fields == 1 or named) and rank > best:
+            best, header, skip = rank, row, line
+        if not worded and len(row) == fields and 2 * filled > fields and any(map(_is_number, above_numbers)):
+            break  # the first row of data, or a header of numbers
+    if header is None:
+        skip = 0
+        for line, row in rows.items():  # a title above bare numbers
+            if any(map(_is_number, row)):
+                break
+            skip = line
+    elif header[0] == "#" and len(header) > fields:  # as numpy.savetxt writes it
+        header = header[1:]
+    has_row_names = bool(header) and _has_row_names(lines, rows, skip, fields)
+    if header and has_row_names:
+        header = ["", *header]
+    width = len(header) if header else fields
+    table = [row for line, row in rows.items() if line >= skip]
+    while width > 1 and not any(any(row[width - 1 :]) for row in table):
+        width -= 1
+    return TextLayout(
+        separator,
+        header=header and header[:width],
+        width=width,
+        fields=max(width, fields),
+        skip=skip,
+        has_row_names=has_row_names,
+    )
+
+
+def _has_decimal_commas(block: bytes, separator: str) -> bool | None:
+    """None while no cell shows which mark the file uses. 1,234 shows nothing."""
+    if separator == ",":
+        return False if re.search(rb"\d\.\d", block[:_SAMPLE_BYTES]) else None
+    if b"," not in block:
+        return None
+    start = max(0, block.find(b",") - _NUMBER_BYTES)
+    cells = re.split(rb'[\s"%s]+' % re.escape(separator).encode(), block[start : start + _SAMPLE_BYTES])
+    commas, points = (
+        sum(bool(re.fullmatch(rb"[-+]?(?![1-9]\d{0,2}.\d{3}$)\d*%s\d+([eE][-+]?\d+)?" % mark, cell)) for cell in cells)
+        for mark in (b",", rb"\.")
+    )
+    return commas > points if commas or points else None
+
+
+def _has_row_names(lines: list[str], rows: dict[int, list[str]], header_line: int, fields: int) -> bool:
+    """R's write.table gives them no name in the header, which is then one cell short."""
+    below = [row for line, row in rows.items() if line > header_line]
+    if len(rows[header_line]) != fields - 1 or not all(len(row) == fields for row in below[:-1]):
+        return False
+    names = [row[0] for row in below]
+    are_names = lines[header_line - 1].startswith('"') or names == [str(at + 1) for at in range(len(names))]
+    return are_names and len(set(names)) == len(names) and any(row[-1] for row in below)
+
+
+def _rows(lines: list[str], separator: str) -> dict[int, list[str]]:
+    """The rows that aren't blank, by the number of their last line."""
+    reader = _split(lines, separator)
+    rows = ((reader.line_num, [label(cell) for cell in row]) for row in reader)
+    return {line: row for line, row in rows if any(row)}
+
+
+def _usual_length(rows: dict[int, list[str]]) -> int:
+    lengths = Counter(map(len, rows.values()))
+    return max(lengths, key=lambda length: (lengths[length] * length**0.5, length))  # short titles count less
+
+
+def _fitness(lines: list[str], separator: str) -> tuple[bool, bool, int, int]:
+    """The right separator splits most rows alike, and sets the most numbers free. Spaces come last."""
+    rows = _rows(lines, separator) if any(separator in line for line in lines) else {}
+    length = _usual_length(rows) if rows else 0
+    alike = [row for row in rows.values() if len(row) == length]
+    numbers = sum(_is_number(cell) for row in alike[-10:] for cell in row)
+    if length < 2 or (separator == " " and not numbers):
+        return False, False, 0, 0
+    return 2 * len(alike) > len(rows), separator != " ", numbers, len(alike)
+
+
+def _value(cell: str) -> float | None:
+    if cell.lower() in _MISSING:
+        return math.nan
+    plain = number(cell, decimal_comma="," in cell[1:-1] and "." not in cell)
+    return 0.0 if plain is None and has_symbol(cell) else plain  # only whether it is a number matters here
+
+
+def _is_number(cell: str) -> bool:
+    return (value := _value(cell)) is not None and not math.isnan(value)
+
+
+def _is_word(cell: str) -> bool:
+    return _value(cell) is None
+
+
+def _sheet_as_csv(path: str, sheet: str | int | None) -> bytes:
+    """So that a sheet is read by the same rules as any file. Each line has the number of its row."""
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        with CalamineWorkbook.from_path(path) as book:
+            chosen = book.get_sheet_by_name(_sheet_name(book, path, sheet), load_merged_cells=False)
+            text = StringIO("\n" * (chosen.start or (0,))[0])
+            text.seek(0, 2)
+            csv.writer(text, lineterminator="\n").writerows(map(_sheet_cell, row) for row in chosen.to_python())
+    except (CalamineError, OSError) as error:
+        raise ValueError(f"can't read {path} as a workbook: {error}") from None
+    return text.getvalue().encode()
+
+
+def _sheet_name(book: Any, path: str, sheet: str | int | None) -> str:
+    names: list[str] = book.sheet_names
+    if sheet is None:
+        found = [name for name in names if book.get_sheet_by_name(name, load_merged_cells=False).height] or names[:1]
+    elif isinstance(sheet, int):
+        found = names[sheet : sheet + 1]
+    else:
+        found = [name for name in names if label(name).casefold() == label(sheet).casefold()]
+    if len(found) != 1:
+        problem = "several sheets" if sheet is None else f"no sheet {sheet!r}"
+        raise ValueError(f"{path} has {problem}; set sheet to one of {', '.join(map(repr, names))}")
+    return found[0]
+
+
+def _sheet_cell(value: Any) -> str:
+    return label(value / timedelta(days=1) if isinstance(value, timedelta) else value)

@@ -11,7 +11,7 @@ from gradfit.core.seeds import listed_seeds
 from gradfit.data.devices import find_device
 from gradfit.data.sources import DataLike
 from gradfit.data.synthetic_data import Synthetic
-from gradfit.data.tables.reading import READING_OPTIONS
+from gradfit.data.tables import READING_OPTIONS
 from gradfit.fitting import fit
 from gradfit.option_checks import DIRECT
 from gradfit.options import DEFAULTS, MethodName, Options

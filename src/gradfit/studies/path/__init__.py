@@ -19,7 +19,7 @@ from gradfit.data.rows import Rows
 from gradfit.data.schema import Schema
 from gradfit.data.sources import Data, DataLike, compressed_parts, merged
 from gradfit.data.streams import Stream, in_background
-from gradfit.data.tables.reading import READING_OPTIONS, as_names
+from gradfit.data.tables import READING_OPTIONS, as_names
 from gradfit.errors import ConvergenceWarning, EmptyTableError
 from gradfit.job import open_data
 from gradfit.options import DEFAULTS, Options, chosen

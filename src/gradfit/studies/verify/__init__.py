@@ -17,8 +17,7 @@ from gradfit.core.seeds import Seed, as_integer
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.data.schema import Schema
 from gradfit.data.sources import DataLike, Source
-from gradfit.data.tables import is_table
-from gradfit.data.tables.reading import Reading
+from gradfit.data.tables import Reading, is_table
 from gradfit.limits import MAX_DENSE_VALUES
 from gradfit.option_checks import Missing
 from gradfit.options import Columns, Options, Precision
