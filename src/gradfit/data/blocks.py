@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from gradfit.core.arrays import Array
+from gradfit.core.arrays import Array, namespace
 from gradfit.core.jax_settings import own_settings
 from gradfit.data.devices import bands, in_turns, lies_in_place
 from gradfit.data.rows import Rows, is_sparse
@@ -106,6 +106,11 @@ def shifted(values: Array, origin: Array | None, dtype: Any = np.float64) -> Arr
     # NumPy's inner loop follows the output's order, and is slow when it is short.
     out = np.empty_like(values, dtype, order="F" if values.shape[1] < 16 else "K", subok=False)
     return np.subtract(values, origin, out=out, dtype=np.float64, casting="same_kind")
+
+
+def weight_shares(y: Array, weights: Array | None, total: float) -> Array:
+    """Each row's share of the total weight, as a column in float64."""
+    return (namespace(y).ones((len(y), 1)) if weights is None else weights.astype(np.float64)) / total
 
 
 @cache

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradfit.core.arrays import EPS, Array, column_norms, namespace
 from gradfit.core.rank import resolution, true_spread
-from gradfit.data.blocks import CACHE_VALUES, fold, one_blas_thread, shifted
+from gradfit.data.blocks import CACHE_VALUES, fold, one_blas_thread, shifted, weight_shares
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.limits import check_factor_size
 
@@ -67,7 +67,7 @@ def _sparse_second_moments(rows: Rows) -> Moments:
     """X stays about 0, so that it stays sparse."""
     origin = np.append(np.zeros(rows.features), sample(rows).mean[rows.features :])
     X, y = rows.X.astype(np.float64), rows.y - origin[rows.features :]
-    shares = (np.ones((len(rows), 1)) if rows.weights is None else rows.weights.astype(np.float64)) / rows.weight
+    shares = weight_shares(y, rows.weights, rows.weight)
     with np.errstate(all="ignore"):
         weighted = X.multiply(shares).T.tocsr()
         offset = np.append(weighted.sum(axis=1), (shares * y).sum(axis=0))

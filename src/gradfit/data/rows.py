@@ -115,9 +115,9 @@ class Rows:
     def weighting(self) -> Weighting:
         if self.weights is None or not len(self):
             return Weighting(total=float(len(self)), positive=len(self), least=1.0, most=1.0, heaviest_row=0)
-        if isinstance(self.weights, jax.Array):
-            return Weighting(*(value.item() for value in jax.device_get(compiled(_weighting)(self.weights))))
-        return Weighting(*(value.item() for value in _weighting(self.weights)))
+        weights = self.weights
+        found = jax.device_get(compiled(_weighting)(weights)) if isinstance(weights, jax.Array) else _weighting(weights)
+        return Weighting(*(value.item() for value in found))
 
     @property
     def weight(self) -> float:

@@ -1,4 +1,4 @@
-"""Seeded data with a known θ."""
+"""Seeded data with a known θ, from normal numbers that are the same on the host and on a device."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
+from jax.scipy.special import erfinv
 from numpy.typing import ArrayLike
 
 from gradfit.core.arrays import Array
 from gradfit.core.checks import check_count, check_number, checked_dtype, lists_its_options
 from gradfit.core.jax_settings import own_settings
-from gradfit.core.seeds import Seed, as_integer, key_words
-from gradfit.data import normals
+from gradfit.core.seeds import Seed, as_integer, as_key, key_words
 from gradfit.data.blocks import CACHE_VALUES, in_threads
 from gradfit.data.devices import cpu_devices, default_device, find_device
 from gradfit.data.rows import as_numbers
@@ -26,6 +26,8 @@ from gradfit.programs import compiled
 _MOST_ROWS = 10**15
 _BLOCK_VALUES = 2**21  # 16 MB. Each block has its own key, so another size would give other rows
 _GPU_BLOCKS = 32  # 0.5 GB a chunk, so that the host's work on each is short beside the GPU's
+_PIECE = 2**16  # numbers made by one key
+_COUNTS = (1, 4, 16, 32)  # of pieces in one call. With so few sizes, new shapes of data seldom compile
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,13 +194,13 @@ def _blocks(
 
 
 def _block(rows: int, index: jax.Array, population: _Population) -> tuple[Array, Array]:
-    X = normals.traced(population.seed, 2 * index, rows * (len(population.theta) - 1)).reshape(rows, -1)
-    return _shaped(X, normals.traced(population.seed, 2 * index + 1, rows), population, jax.scipy.fft)
+    X = _traced_normals(population.seed, 2 * index, rows * (len(population.theta) - 1)).reshape(rows, -1)
+    return _shaped(X, _traced_normals(population.seed, 2 * index + 1, rows), population, jax.scipy.fft)
 
 
 def _fill_block(X: np.ndarray, y: np.ndarray, index: int, population: _Population) -> None:
-    normals.fill(X.reshape(-1), population.seed, 2 * index)
-    normals.fill(y, population.seed, 2 * index + 1)
+    _fill_normals(X.reshape(-1), population.seed, 2 * index)
+    _fill_normals(y, population.seed, 2 * index + 1)
 
     def shape(starts: Iterable[int]) -> None:
         for span in (slice(start, start + size) for start in starts):
@@ -215,3 +217,30 @@ def _shaped(X: Array, errors: Array, population: _Population, fft: Any) -> tuple
         # The cosine transform is orthogonal, mixes every column with every other, and needs no n × n matrix.
         X = fft.idct(X * spreads, norm="ortho", axis=1)
     return X, theta[0] + X @ theta[1:] + noise * errors
+
+
+def _traced_normals(seed: Array, stream: Array, count: int) -> jax.Array:
+    """The first `count` numbers of a seeded stream, inside a compiled program."""
+    return _pieces(-(-count // _PIECE), seed, stream, 0)[:count].astype(jnp.float64)
+
+
+@own_settings()
+def _fill_normals(out: np.ndarray, seed: Array, stream: int) -> None:
+    """Write those same numbers into a flat array on the host. They are made on the device that holds the seed."""
+    count = next((count for count in _COUNTS if count * _PIECE >= len(out)), _COUNTS[-1])
+    for start in range(0, len(out), count * _PIECE):
+        made = compiled(_pieces, static=1)(count, seed, stream, start // _PIECE)
+        out[start : start + len(made)] = jax.device_get(made)[: len(out) - start]
+
+
+def _pieces(count: int, seed: Array, stream: int | Array, first: int | Array) -> jax.Array:
+    return jax.vmap(_piece, (None, None, 0))(seed, stream, first + jnp.arange(count)).reshape(-1)
+
+
+def _piece(seed: Array, stream: int | Array, index: Array) -> jax.Array:
+    """Two float32 numbers from each hash: `jax.random.normal` takes one, and is three to six times as slow."""
+    key = jax.random.fold_in(jax.random.fold_in(as_key(seed), stream), index)
+    bits = jax.random.bits(key, (_PIECE // 2,), jnp.uint64)
+    words = jnp.concatenate([bits.astype(jnp.int32), (bits >> 32).astype(jnp.int32)])
+    uniform = ((words >> 8).astype(jnp.float32) + 0.5) * 2.0**-23  # 24 bits, strictly between -1 and 1
+    return math.sqrt(2) * erfinv(uniform)

@@ -17,8 +17,8 @@ from gradfit.core.preconditioner import Precondition, Preconditioner, preconditi
 from gradfit.data.blocks import add, fold, shifted
 from gradfit.data.compressed import Compressed
 from gradfit.data.compression import compress_rows
-from gradfit.data.fingerprint import Fingerprint
 from gradfit.data.moments import column_moments
+from gradfit.data.other_rows import Fingerprint
 from gradfit.data.residuals import exact_mean_squares, mean_squares, sliced_design
 from gradfit.data.rows import Rows
 from gradfit.data.streams import Stream

@@ -13,8 +13,8 @@ from gradfit.core.preconditioner import Preconditioner, column_scale
 from gradfit.core.rank import true_spread
 from gradfit.core.task import Task
 from gradfit.data.blocks import add, fold, one_blas_thread
-from gradfit.data.fingerprint import Fingerprint
 from gradfit.data.moments import column_resolution, means_and_variances
+from gradfit.data.other_rows import Fingerprint
 from gradfit.data.residuals import mean_squares
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.options import Options

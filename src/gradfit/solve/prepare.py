@@ -20,8 +20,8 @@ from gradfit.core.task import Recipe, Settings, Task, for_the_rows
 from gradfit.data.compressed import Compressed
 from gradfit.data.compression import compress_by_cholesky, compress_by_qr
 from gradfit.data.devices import cpu_devices, default_device
-from gradfit.data.fingerprint import Fingerprint
 from gradfit.data.moments import column_spreads, means_and_variances, second_moments
+from gradfit.data.other_rows import Fingerprint
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.data.schema import NO_TERMS
 from gradfit.limits import check_factor_size
