@@ -57,7 +57,7 @@ def test_no_modules_import_each_other_in_a_circle():
         module: {name if name in paths else name.rpartition(".")[0] for name in imports(path)}
         for module, path in paths.items()
     }
-    assert "gradfit.model.summary" in needs["gradfit.model.inference"]
+    assert "gradfit.model.summary" in needs["gradfit.model.model"]
     graphlib.TopologicalSorter(needs).prepare()  # raises a CycleError that lists the circle
 
 

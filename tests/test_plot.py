@@ -15,7 +15,7 @@ import gradfit
 from gradfit import plot
 from gradfit.example import RECIPE, X, Y
 from gradfit.plot.bowl import Bowl
-from gradfit.plot.sample import POINTS
+from gradfit.plot.points import POINTS
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from typing import get_args, get_type_hints
 import pytest
 
 import gradfit
-from gradfit.cli import fit as fit_command
+from gradfit.cli import models as model_commands
 from gradfit.core.batches import CountName
 from gradfit.core.losses import LossName
 from gradfit.core.methods import METHODS, DescentName
@@ -151,7 +151,7 @@ def test_the_studies_and_the_estimator_give_the_options_the_same_types():
 
 def test_the_command_has_each_option_with_its_choices_and_its_default():
     parser = argparse.ArgumentParser()
-    fit_command.add_arguments(parser)
+    model_commands.add_fit_arguments(parser)
     flags = {action.dest: action for action in parser._actions if action.dest in DEFAULTS}
     assert flags.keys() == DEFAULTS.keys() - {"history", "resume"}  # --plot sets one; no file can resume
     assert all(flag.default in (None, DEFAULTS[name]) for name, flag in flags.items())
@@ -161,7 +161,7 @@ def test_the_command_has_each_option_with_its_choices_and_its_default():
     choices = {name: tuple(flag.choices) for name, flag in flags.items() if flag.choices}
     assert choices == {name: get_args(literal) for name, literal in literals.items()}
     assert set(re.findall(r"\w+", flags["method"].help)) - {"default", "or"} == {"auto", *METHODS, *DIRECT}
-    assert get_args(RobustKind) == fit_command._ROBUST_KINDS
+    assert get_args(RobustKind) == model_commands._ROBUST_KINDS
 
 
 def test_the_typed_names_of_the_methods_are_those_that_exist():

@@ -28,7 +28,7 @@ from gradfit.errors import EmptyTableError
 from gradfit.limits import check_factor_size
 from gradfit.model import Model
 from gradfit.model.evidence import Evidence, Saved
-from gradfit.model.when_asked import when_asked
+from gradfit.model.fitted import when_asked
 from gradfit.options import Options, chosen
 from gradfit.solve import running
 from gradfit.solve.driver import Run

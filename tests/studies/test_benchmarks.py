@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 
 import gradfit
 from gradfit import plot
-from gradfit.studies.compare import placing, runs
-from gradfit.studies.rates import known_rate
+from gradfit.studies.compare import runs
+from gradfit.studies.compare.results import known_rate
 
 DATA = gradfit.synthetic(200, 3, condition=5)
 
@@ -88,7 +88,7 @@ def test_seeds_reach_the_fit_of_plain_arrays():
 
 
 def test_rows_that_do_not_fit_in_memory_are_streamed_and_said_to_be(monkeypatch):
-    monkeypatch.setattr(placing, "host_memory", lambda: 1000)
+    monkeypatch.setattr("gradfit.studies.compare.host_memory", lambda: 1000)
     assert "made during each fit" in str(gradfit.compare(DATA, methods="qr", repeats=1))
 
 

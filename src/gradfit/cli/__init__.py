@@ -2,15 +2,25 @@
 
 import argparse
 import gc
+import inspect
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from gradfit.cli import bench, demo, fit, predict, verify
+from gradfit.cli import bench, models, verify
 from gradfit.errors import DivergenceError
 from gradfit.text import printable
+
+# The docstring of the function that runs a command is its help.
+_COMMANDS = {
+    "demo": (models.add_demo_arguments, models.run_demo),
+    "fit": (models.add_fit_arguments, models.run_fit),
+    "predict": (models.add_predict_arguments, models.run_predict),
+    "verify": (verify.add_verify_arguments, verify.run_verify),
+    "bench": (bench.add_bench_arguments, bench.run_bench),
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,17 +32,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Exit status: 0 for success, 1 for a failed check or a fit that didn't converge, 2 for an error."""
     parser = _Parser(prog="gradfit", description="Linear regression by gradient descent.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (demo, fit, predict, verify, bench):
-        summary, _, examples = (module.__doc__ or "").partition("\n\n")
+    for name, (add_arguments, run) in _COMMANDS.items():
+        summary, _, examples = (inspect.getdoc(run) or "").partition("\n\n")
         command = commands.add_parser(
-            module.__name__.rpartition(".")[2],
+            name,
             help=summary,
             description=summary,
             epilog=examples,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        add_arguments(command)
+        command.set_defaults(run=run)
     parsed = parser.parse_args(arguments)
     try:
         with warnings.catch_warnings():

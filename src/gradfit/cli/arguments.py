@@ -1,8 +1,17 @@
-"""Arguments that several commands share."""
+"""Arguments that several commands share: the table to read, and the files to write.
+
+Outputs are checked before the work, so that a slip costs neither the run nor a file.
+"""
 
 import argparse
-from collections.abc import Collection
+import io
+import itertools
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
+
+from gradfit.files import drafting, writable
 
 TABLE_OPTIONS = ("target", "features", "weights", "missing", "categorical", "exclude", "na", "encoding", "sheet")
 
@@ -38,3 +47,45 @@ def count(text: str) -> int:
     if not float(text).is_integer():
         raise ValueError(text)
     return int(float(text))
+
+
+def check_outputs(outputs: Sequence[str | None], inputs: Sequence[str] = ()) -> None:
+    targets = [writable(output) for output in outputs if output]
+    for first, second in itertools.combinations(targets, 2):
+        # Some file systems ignore letter case, and files that don't exist yet can't show whether this one does.
+        if str(first).casefold() == str(second).casefold() or _is_same_file(first, second):
+            raise ValueError(f"two outputs would overwrite each other in {first}; give each its own file")
+    protect_inputs(outputs, inputs)
+
+
+def protect_inputs(outputs: Sequence[str | None], inputs: Sequence[str]) -> None:
+    for output in filter(None, outputs):
+        if any(_is_same_file(output, os.path.expanduser(name)) for name in inputs):  # as the readers take a name
+            raise ValueError(f"writing to {output} would overwrite an input")
+
+
+def image_path(name: str) -> str:
+    """The file that matplotlib would write for this name. Raises if it can't write that format."""
+    from matplotlib import rcParams
+    from matplotlib.figure import Figure
+
+    if not Path(name).suffix.strip(".") and not os.path.isdir(name):
+        name = f"{name.rstrip('.')}.{rcParams['savefig.format']}"
+    writable(name)
+    trial = Figure((1, 1))  # only a trial shows whether a format has what it needs, such as LaTeX
+    trial.suptitle("trial")
+    try:
+        trial.savefig(io.BytesIO(), format=Path(name).suffix[1:])
+    except Exception as error:
+        raise ValueError(f"can't write to {name}: {error}") from None
+    return name
+
+
+def save_image(figure: Any, path: str) -> None:
+    # Given the draft's name in place of an open file, some formats would record it as their title.
+    with drafting(path) as draft, open(draft, "wb") as file:
+        figure.savefig(file, format=draft.suffix[1:])
+
+
+def _is_same_file(first: str | Path, second: str | Path) -> bool:
+    return os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)

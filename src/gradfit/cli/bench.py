@@ -1,12 +1,4 @@
-"""Time descent against the normal equation and QR on synthetic data.
-
-examples:
-  gradfit bench
-  gradfit bench --rows 1e6 --methods gd cg normal --both-forms --seeds 5 --plot progress.png
-  gradfit bench --rows 1e4 --condition 3 10 30 --methods gd momentum cg --plot steps.png
-  gradfit bench --rows 40000 --features 500 1000 2000 --methods cg normal --save times.json
-  gradfit bench --load times.json --plot scaling.pdf
-"""
+"""`gradfit bench`: comparisons on a grid of synthetic data, timed now or loaded from a file."""
 
 import argparse
 import itertools
@@ -17,8 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gradfit
-from gradfit.cli.arguments import count, given
-from gradfit.cli.outputs import check_outputs, image_path, save_image
+from gradfit.cli.arguments import check_outputs, count, given, image_path, save_image
 from gradfit.files import replacing
 
 if TYPE_CHECKING:
@@ -30,7 +21,7 @@ _GRID: dict[str, Any] = {"features": [10], "rows": [10_000, 100_000, 1_000_000],
 _PANELS_ACROSS = 3
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the data, in every combination").add_argument
     add("--rows", type=count, nargs="+", metavar="M", help="default: 1e4 1e5 1e6")
     add("--features", type=count, nargs="+", metavar="N", help="default: 10")
@@ -62,7 +53,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run_bench(arguments: argparse.Namespace) -> int:
+    """Time descent against the normal equation and QR on synthetic data.
+
+    examples:
+      gradfit bench
+      gradfit bench --rows 1e6 --methods gd cg normal --both-forms --seeds 5 --plot progress.png
+      gradfit bench --rows 1e4 --condition 3 10 30 --methods gd momentum cg --plot steps.png
+      gradfit bench --rows 40000 --features 500 1000 2000 --methods cg normal --save times.json
+      gradfit bench --load times.json --plot scaling.pdf
+    """
     if arguments.figure and not arguments.plot:
         raise ValueError("--figure chooses what --plot draws, so add --plot IMAGE")
     image = arguments.plot and image_path(arguments.plot)
@@ -85,7 +85,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _measured(arguments: argparse.Namespace) -> Iterator["Comparison"]:
     from gradfit.data.devices import find_device
-    from gradfit.studies.compare.placing import fits_in_memory, size_in_bytes
+    from gradfit.studies.compare import fits_in_memory, size_in_bytes
 
     options = {"device": "cpu", **given(arguments, _COMPARE_OPTIONS)}
     device, grid = find_device(options["device"]), _GRID | given(arguments, _GRID)

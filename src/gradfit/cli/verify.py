@@ -1,10 +1,4 @@
-"""Check your derivatives, or the hand-derived ones, against autodiff and finite differences.
-
-examples:
-  gradfit verify
-  gradfit verify houses.csv --target price --l2 0.1 --gradient mine.py:gradient --hessian mine.py:hessian
-  gradfit verify --cost mine.py:cost --gradient mine.py:gradient --params mine.py:params --json
-"""
+"""`gradfit verify`: checks of derivatives, which may come from the user's own script."""
 
 import argparse
 import json
@@ -15,13 +9,20 @@ from typing import Any
 
 import gradfit
 from gradfit import example
-from gradfit.cli.arguments import TABLE_OPTIONS, add_table_arguments, count, given
-from gradfit.cli.outputs import check_outputs, image_path, save_image
+from gradfit.cli.arguments import (
+    TABLE_OPTIONS,
+    add_table_arguments,
+    check_outputs,
+    count,
+    given,
+    image_path,
+    save_image,
+)
 
 _FUNCTIONS = ("gradient", "hessian", "cost", "loss")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_verify_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", metavar="FILE", nargs="*", help="default: the ten-point example")
     add = parser.add_argument_group("from your script").add_argument
     add("--gradient", metavar="SCRIPT:NAME", help="your function of (theta, X, y)")
@@ -42,7 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--plot", metavar="IMAGE", help="save a figure of the error against the step size")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run_verify(arguments: argparse.Namespace) -> int:
+    """Check your derivatives, or the hand-derived ones, against autodiff and finite differences.
+
+    examples:
+      gradfit verify
+      gradfit verify houses.csv --target price --l2 0.1 --gradient mine.py:gradient --hessian mine.py:hessian
+      gradfit verify --cost mine.py:cost --gradient mine.py:gradient --params mine.py:params --json
+    """
     X, y = (arguments.files, None) if arguments.files else ([[x] for x in example.X], example.Y)
     options = given(arguments, (*TABLE_OPTIONS, "intercept", "l2", "loss", "dtype", "seed"))
     places = given(arguments, (*_FUNCTIONS, "params", "points"))

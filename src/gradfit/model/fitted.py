@@ -1,17 +1,58 @@
-"""The numbers of a fit. Inference and the summary read them, and `Model` adds the methods that call on those."""
+"""The numbers of a fit, some of which are worked out only when they are first read.
 
+The summary reads them, and `Model` adds the methods that call on it.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from gradfit.core.arrays import Value
 from gradfit.core.checkpoint import Checkpoint
 from gradfit.core.history import History
 from gradfit.core.preconditioner import Precondition
 from gradfit.core.result import StatusName
 from gradfit.data.schema import Omissions, Schema
 from gradfit.model.evidence import Evidence, Saved
-from gradfit.model.when_asked import may_wait
+
+
+def when_asked(work: Callable[[], Value]) -> Value:
+    """Stands for the value, in a field that `may_wait`."""
+    return cast(Value, _Waiting(work))
+
+
+def may_wait(*names: str) -> Callable[[type[Value]], type[Value]]:
+    """Lets these fields of a dataclass hold the result of `when_asked`."""
+
+    def with_fields(owner: type[Value]) -> type[Value]:
+        for name in names:
+            setattr(owner, name, _Field(name))
+        return owner
+
+    return with_fields
+
+
+@dataclass
+class _Waiting:
+    work: Callable[[], Any]
+
+
+@dataclass
+class _Field:
+    name: str
+
+    def __get__(self, instance: Any, owner: type) -> Any:
+        if instance is None:
+            return self
+        values = vars(instance)
+        if isinstance(waiting := values[self.name], _Waiting):
+            values[self.name] = waiting.work()
+        return values[self.name]
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        vars(instance)[self.name] = value
 
 
 @may_wait("error", "evidence")

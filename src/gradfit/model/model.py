@@ -27,8 +27,7 @@ from gradfit.data.tables.series import for_prediction, is_series
 from gradfit.model import storage
 from gradfit.model.evidence import Saved
 from gradfit.model.fitted import Fitted
-from gradfit.model.inference import RobustKind, prediction_margin, standard_errors, summarize
-from gradfit.model.summary import Summary
+from gradfit.model.summary import RobustKind, Summary, prediction_margin, standard_errors, summarize
 from gradfit.programs import compiled
 
 

@@ -2,13 +2,9 @@
 
 from gradfit.plot.benchmarks import conditioning, progress, scaling
 from gradfit.plot.bowl import contours, surface
-from gradfit.plot.curves import convergence
-from gradfit.plot.derivatives import verify
-from gradfit.plot.panels import animate, overview
-from gradfit.plot.paths import path
+from gradfit.plot.curves import bands, convergence, grid, sweep
+from gradfit.plot.panels import animate, overview, path, verify
 from gradfit.plot.points import fit, residuals
-from gradfit.plot.spread import bands
-from gradfit.plot.sweeps import grid, sweep
 
 __all__ = [
     "animate",

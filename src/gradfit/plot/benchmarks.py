@@ -11,10 +11,19 @@ from matplotlib.axes import Axes
 
 from gradfit.core.arrays import EPS
 from gradfit.core.checks import check_choice
-from gradfit.plot.canvas import MEASURES, PALETTE, Chart, Figure, Measure, known_fall, widen_early_steps
-from gradfit.plot.spread import BAND_NOTE, draw_band, quartiles
-from gradfit.studies.compare.results import Comparison, Timing, Trace
-from gradfit.studies.rates import steps_to
+from gradfit.plot.canvas import (
+    BAND_NOTE,
+    MEASURES,
+    PALETTE,
+    Chart,
+    Figure,
+    Measure,
+    draw_band,
+    known_fall,
+    quartiles,
+    widen_early_steps,
+)
+from gradfit.studies.compare.results import Comparison, Timing, Trace, steps_to
 
 Effort: TypeAlias = Literal["seconds", "steps"]
 _LINEAR_RATIO = 30  # times that span more than this need a logarithmic axis
@@ -96,7 +105,7 @@ def scaling(comparisons: Sequence[Comparison], *, ax: Axes | None = None) -> Fig
     for each in comparisons:
         line = [f"features: {each.features:,}"] if is_grid else []
         line += _own_conditions(each, comparisons) if repeats_sizes else []
-        points.append(_Point(math.prod(getattr(each, name) for name in varying), ", ".join(line), each))
+        points.append(_PlottedComparison(math.prod(getattr(each, name) for name in varying), ", ".join(line), each))
     return _draw_points(Chart(ax), points, " × ".join(varying), "seconds", theory=False)
 
 
@@ -121,17 +130,17 @@ def conditioning(
     if theory and show != "steps":
         raise ValueError("theory tells the steps and not the seconds, so it needs show='steps'")
     has_sizes = len({_size(each) for each in comparisons}) > 1
-    points = [_Point(each.condition**2, _size(each) if has_sizes else "", each) for each in comparisons]
+    points = [_PlottedComparison(each.condition**2, _size(each) if has_sizes else "", each) for each in comparisons]
     return _draw_points(Chart(ax), points, "condition number κ of the Hessian", show, theory)
 
 
-class _Point(NamedTuple):
+class _PlottedComparison(NamedTuple):
     x: float
     line: str  # the name of the line that it lies on, if each method has several
     comparison: Comparison
 
 
-def _draw_points(chart: Chart, points: list[_Point], xlabel: str, show: Effort, theory: bool) -> Figure:
+def _draw_points(chart: Chart, points: list[_PlottedComparison], xlabel: str, show: Effort, theory: bool) -> Figure:
     comparisons = [point.comparison for point in points]
     dashes = dict(zip(dict.fromkeys(point.line for point in points), cycle(["-", "--", "-.", (0, (5, 1, 1, 1, 1, 1))])))
     lines: dict[str, dict[str, list[tuple[float, Timing]]]] = defaultdict(lambda: defaultdict(list))

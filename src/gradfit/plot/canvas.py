@@ -1,4 +1,4 @@
-"""The look that the figures share."""
+"""What the figures share: their look, legends and captions, bands over seeds, and a style for each run."""
 
 import io
 import math
@@ -28,6 +28,7 @@ _LABEL_LENGTH = 44  # characters that fit along an axis
 _LEGEND_ROWS = 16  # that fit beside the axes
 _LINEAR_STEPS = 30  # past this, the early steps, where the cost falls most, need a logarithmic axis
 _LOG_RATIO = 20  # rates that span more than this get a logarithmic colour bar
+BAND_NOTE = "medians, with the middle half shaded"
 
 
 class Figure(figure.Figure):
@@ -164,3 +165,17 @@ class Runs:
             labels = zip(given if isinstance(given, Mapping) else names, self.models, self.styles, strict=True)
             entries = [(_label(name, run), style) for name, run, style in labels]
             legend(ax, [*(dict(entries).items() if isinstance(given, Sweep) else entries), *more], **place)
+
+
+def quartiles(values: ArrayLike) -> np.ndarray:
+    """The lower one, the median and the upper one, over the first axis."""
+    return np.quantile(np.asarray(values, float), [0.25, 0.5, 0.75], axis=0)
+
+
+def draw_band(ax: Axes, x: ArrayLike, three_quartiles: np.ndarray, style: dict[str, Any]) -> None:
+    """`x` may have three quartiles too. The band then reaches from the early and low to the late and high."""
+    (early, middle, late), (lower, median, upper) = np.broadcast_arrays(np.asarray(x), three_quartiles)
+    ax.plot(middle, median, **style)
+    outline = np.append(early, late[::-1]), np.append(lower, upper[::-1])
+    width = 0 if len(median) > 1 else 4  # a single point's band has no area
+    ax.fill(*(side[np.isfinite(outline[1])] for side in outline), color=style["color"], alpha=0.2, linewidth=width)

@@ -1,4 +1,4 @@
-"""Figures of several panels."""
+"""Figures that lay out their own panels: of a model, of a path of penalties, and of a check of derivatives."""
 
 import os
 from collections.abc import Sequence
@@ -16,14 +16,16 @@ from gradfit.data.sources import DataLike
 from gradfit.files import drafting
 from gradfit.model import Model
 from gradfit.plot.bowl import Bowl
-from gradfit.plot.canvas import BLUE, RED, Figure, finish
+from gradfit.plot.canvas import BLUE, PALETTE, RED, Figure, finish, legend
 from gradfit.plot.curves import convergence
-from gradfit.plot.points import draw_fit, draw_residuals, heights
-from gradfit.plot.sample import read
+from gradfit.plot.points import draw_fit, draw_residuals, heights, read
+from gradfit.studies.path.results import Path
+from gradfit.studies.verify.report import Report
 
 _MOST_TARGETS = 4  # rows of panels that fit on a page
 _MOST_SLOPES = 15  # labels that fit beside a panel
 _MOST_FRAMES = 300  # all are held in memory until the GIF is written
+_MOST_LINES = 200
 
 
 def overview(
@@ -140,3 +142,73 @@ def _draw_slopes(ax: Axes, model: Model, target: int) -> None:
     if len(model.coef) > len(slopes):
         notes.append(f"the first {len(slopes)} of {len(model.coef):,}")
     finish(ax, f"slope for {model.targets[target]}", notes=notes)
+
+
+def path(result: Path, *, target: int = 0) -> Figure:
+    """Each slope against the penalty. With folds, also the mean score, one standard error each way, and the best value.
+
+    Args:
+        result: of `gradfit.path`.
+        target: whose slopes to draw, by position, if there are several.
+
+    >>> import gradfit
+    >>> len(path(gradfit.path(*gradfit.synthetic(50, 3).arrays(), folds=5)).axes)
+    2
+    """
+    figure = Figure(6.6, 3.8 if result.scores is None else 6.0)
+    axes = figure.subplots(1 if result.scores is None else 2, sharex=True, squeeze=False)[:, 0]
+    order = np.argsort(result.values)
+    values, slopes = result.values[order], np.atleast_3d(result.theta)[order, 1:, target]
+    largest = np.argsort(-abs(slopes).max(axis=0), kind="stable")[:_MOST_LINES]
+    named, others = largest[: len(PALETTE)], largest[len(PALETTE) :]
+    if len(others):
+        axes[0].plot(values, slopes[:, others], color="0.75", linewidth=0.6)
+    for index, color in zip(named, PALETTE, strict=False):
+        axes[0].plot(values, slopes[:, index], color=color)
+    legend(axes[0], [(result.names[index], {"color": color}) for index, color in zip(named, PALETTE, strict=False)])
+    if values[0] > 0 or not values.any():
+        axes[0].set_xscale("log" if values.any() else "linear")
+    else:
+        axes[0].set_xscale("symlog", linthresh=values[values > 0][0])
+    note = f"the {_MOST_LINES} largest of {slopes.shape[1]:,}" if slopes.shape[1] > _MOST_LINES else ""
+    if result.scores is None:
+        return finish(axes[0], result.penalty, "slope", notes=[note])
+
+    finish(axes[0], "", "slope", notes=[note])
+    mean, margin = result.mean_scores[order], result.scores.std(axis=0, ddof=1)[order] / len(result.scores) ** 0.5
+    axes[1].plot(values, mean, color=BLUE)
+    axes[1].fill_between(values, mean - margin, mean + margin, color=BLUE, alpha=0.2, linewidth=0)
+    for ax in axes:
+        ax.axvline(result.best_value, color="0.3", linestyle=":")
+    notes = [f"{len(result.scores)} folds, one standard error shaded", f"best at {result.best_value:.4g}"]
+    return finish(axes[1], result.penalty, result.measure, notes=notes)
+
+
+def verify(report: Report) -> Figure:
+    """The error of central differences, and the Taylor remainder |J(θ + h·d) − J(θ) − h·∇J·d|, against the step h.
+
+    With a right gradient the remainder falls as h² until rounding takes over. With a wrong one it falls only as h,
+    and the differences' error stays level.
+
+    Args:
+        report: the result of `gradfit.verify`.
+
+    >>> import gradfit
+    >>> verify(gradfit.verify([1, 2, 3], [3, 5, 8])).axes[1].get_ylabel()
+    'Taylor remainder'
+    """
+    if not isinstance(report, Report) or not report.checks:
+        raise ValueError("report must be a result of gradfit.verify whose functions returned the right shapes")
+    steps, errors, remainders = report.curves
+    figure = Figure(8.4, 3.4)
+    left, right = figure.subplots(1, 2)
+    styles = dict(zip(errors, [{"color": BLUE, "lw": 3, "alpha": 0.6}, {"color": RED, "lw": 1.2}], strict=False))
+    for ax, curves in ((left, errors), (right, remainders)):
+        for name, values in curves.items():
+            ax.loglog(steps, np.where(values > 0, values, np.nan), **styles[name])
+    guide = {"color": "0.4", "ls": ":", "lw": 1}
+    shown = steps[len(steps) // 2 :]
+    right.loglog(shown, 0.03 * (remainders["autodiff"][-1] or 1) * shown**2, **guide)
+    legend(right, [*styles.items(), ("slope 2", guide)], loc="upper left")
+    finish(left, "step h", "relative error of central differences", notes=[f"checked in {report.precision}"])
+    return finish(right, "step h", "Taylor remainder", notes=["all checks agree" if report.ok else "mismatch"])

@@ -22,7 +22,7 @@ from gradfit.data.synthetic_data import Synthetic
 from gradfit.errors import RankWarning
 from gradfit.job import Job, opened
 from gradfit.model import Model
-from gradfit.model.when_asked import may_wait, when_asked
+from gradfit.model.fitted import may_wait, when_asked
 from gradfit.options import DEFAULTS, chosen
 from gradfit.solve.arriving import run_as_rows_arrive
 from gradfit.solve.prepare import Grid, Prepared

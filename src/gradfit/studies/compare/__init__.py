@@ -1,14 +1,25 @@
-"""Methods side by side on one problem."""
+"""Methods side by side, on the same problem, data and machine."""
 
+import os
+import platform
+import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
 from typing import Any, TypeAlias, Unpack
 
+import jax
+import numpy as np
 from numpy.typing import ArrayLike
 
 from gradfit.core.checks import check_choice, check_count, check_names, check_number
+from gradfit.core.inputs import without_a_copy
+from gradfit.core.jax_settings import own_settings
 from gradfit.core.seeds import listed_seeds
-from gradfit.data.devices import find_device
+from gradfit.data.devices import cpu_devices, default_device, find_device
+from gradfit.data.rows import as_numbers
 from gradfit.data.sources import DataLike
 from gradfit.data.synthetic_data import Synthetic
 from gradfit.data.tables.reading import READING_OPTIONS
@@ -16,11 +27,8 @@ from gradfit.fitting import fit
 from gradfit.option_checks import DIRECT
 from gradfit.options import DEFAULTS, MethodName, Options
 from gradfit.protocols import Optimizer
-from gradfit.studies.compare.contestant import Contestant
-from gradfit.studies.compare.machine import describe_machine
-from gradfit.studies.compare.placing import Placed, place
 from gradfit.studies.compare.results import Comparison, Setup
-from gradfit.studies.compare.runs import Reference, Run
+from gradfit.studies.compare.runs import Contestant, Placed, TimedRun, Yardstick
 from gradfit.studies.keywords import FitOptions
 
 Candidate: TypeAlias = MethodName | Optimizer | FitOptions
@@ -40,6 +48,8 @@ _DESCRIBE_THE_PROBLEM = (
     *READING_OPTIONS,
     "device",
 )
+_MEMORY_SHARE = 0.8  # the rest is left for the fits and the system
+_PACKAGES = ("gradfit", "jax", "jaxlib", "optax", "numpy", "scipy")
 
 
 def compare(
@@ -92,7 +102,7 @@ def compare(
         # After the timing, so that it compiles nothing on a method's behalf.
         best = fit(data.X, data.y, weights=data.weights, **problem)
         for contestant, runs in timed:
-            contestant.record(data, seed, runs, Reference(best, population))
+            contestant.record(data, seed, runs, Yardstick(best, population))
         contestants = [contestant for contestant, _ in timed]
         conditions.append(best.condition or float("nan"))
         shape, device_name, is_streamed = (best.rows, len(best.coef)), data.device, isinstance(data.X, Synthetic)
@@ -119,7 +129,7 @@ def _suitable(problem: Options) -> tuple[MethodName, ...]:
 
 def _time_each(
     contestants: list[Contestant], data: Placed, seed: int | None, adds_other_form: bool
-) -> list[tuple[Contestant, list[Run]]]:
+) -> list[tuple[Contestant, list[TimedRun]]]:
     """Only a run shows whether a method compresses, so its other form joins here."""
     timed = []
     for each in contestants:
@@ -173,3 +183,58 @@ def _listed(seeds: Any, contestants: list[Contestant]) -> Sequence[int | None]:
 def _in_words(data: Synthetic, is_streamed: bool) -> str:
     source = "synthetic rows, made during each fit" if is_streamed else "synthetic rows"
     return f"{source}; condition {data.condition:g}; noise {data.noise:g}"
+
+
+@own_settings()
+def place(X: Any, y: Any, weights: Any, device: Any) -> Placed:
+    """Put the data where the fits will read it, so that the times are the methods' and not the data's.
+
+    Synthetic rows are made now if they fit in memory, and otherwise stay a stream.
+    """
+    X = without_a_copy(X)
+    if device is None and isinstance(X, jax.Array | Synthetic):
+        device = default_device() if isinstance(X, Synthetic) else next(iter(X.devices()))
+    elif device not in (None, *cpu_devices()) and isinstance(X, np.ndarray | jax.Array) and y is not None:
+        arrays = as_numbers("X", X), as_numbers("y", y), None if weights is None else as_numbers("weights", weights)
+        X, y, weights = jax.block_until_ready(jax.device_put(arrays, device))
+    if isinstance(X, Synthetic) and y is None and fits_in_memory(X, device):
+        X, y = X.arrays() if device in cpu_devices() else jax.block_until_ready(X.device_arrays(device))
+    return Placed(X, y, weights, "cpu" if device is None else device.device_kind)
+
+
+def size_in_bytes(data: Synthetic) -> int:
+    return 8 * data.rows * (data.features + 1)
+
+
+def fits_in_memory(data: Synthetic, device: Any) -> bool:
+    memory = host_memory()
+    if device not in cpu_devices():
+        memory = (device.memory_stats() or {}).get("bytes_limit", memory)
+    return memory is None or size_in_bytes(data) <= _MEMORY_SHARE * memory
+
+
+def describe_machine() -> dict[str, Any]:
+    """What a timing was made on. Nothing here names the host or the user."""
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):  # as when it is run from its source
+            versions[package] = metadata.version(package)
+    return {
+        "processor": _processor(),
+        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "memory": host_memory(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "versions": versions,
+    }
+
+
+def host_memory() -> int | None:
+    """In bytes, where the system tells."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else None
+
+
+def _processor() -> str:
+    with suppress(OSError):  # on Linux, `platform` knows only the architecture
+        if found := re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text("utf-8"), re.MULTILINE):
+            return found[1]
+    return platform.processor() or platform.machine()

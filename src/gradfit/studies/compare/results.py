@@ -1,4 +1,4 @@
-"""What `compare` returns."""
+"""What `compare` returns: the measurements, and the known rates of convergence to set beside them."""
 
 import math
 import statistics
@@ -9,10 +9,15 @@ from typing import Any, Literal, NamedTuple, TypeAlias, overload
 import numpy as np
 
 from gradfit.core.result import StatusName
+from gradfit.model import Model
 from gradfit.text import aligned, counted, number, printable
 
 Ending: TypeAlias = StatusName | Literal["time_limit"]
 Form: TypeAlias = Literal["compressed", "all rows", "direct", "mixed"]  # "mixed" only where the seeds differ
+_TIMING_KEYS = (
+    *("method", "form", "precondition", "seconds", "median", "quartiles", "compile_seconds"),
+    *("steps", "error", "memory", "status", "trials"),
+)
 
 
 class Trace(NamedTuple):
@@ -199,12 +204,6 @@ class Comparison(Sequence[Timing]):
         return comparison
 
 
-_TIMING_KEYS = (
-    *("method", "form", "precondition", "seconds", "median", "quartiles", "compile_seconds"),
-    *("steps", "error", "memory", "status", "trials"),
-)
-
-
 def _table_row(timing: Timing) -> list[str]:
     at_least = "> " if timing.status == "time_limit" else ""
     alike = sum(trial.status == timing.status for trial in timing.trials)
@@ -249,3 +248,32 @@ def _read_trial(values: Mapping[str, Any]) -> Trial:
     numbers = {name: _read_number(values[name]) for name in ("error", "tol", "known_rate")}
     trace = Trace(*(np.array(values["trace"][name], int if name == "steps" else float) for name in Trace._fields))
     return Trial(**{**values, **numbers, "trace": trace})
+
+
+def known_rate(model: Model) -> float:
+    """The factor ρ by which each step shrinks the error in the end, on a quadratic. NaN where none is known.
+
+    It is for the curvature and the constants of this fit.
+    """
+    method, alpha, beta = model.method.split()[-1], model.learning_rate, model.momentum or 0.0
+    if method not in ("gd", "momentum", "nesterov", "cg") or model.curvature is None:
+        return math.nan
+    if model.batch_size or "averaged" in model.method or "proximal" in model.method:
+        return math.nan
+    if method == "cg":  # Chebyshev's bound, which few or clustered eigenvalues beat
+        root = math.sqrt(model.curvature[1] / model.curvature[0])
+        return (root - 1) / (root + 1)
+    if alpha is None:  # a schedule
+        return math.nan
+    return max(_along(alpha * eigenvalue, beta, looks_ahead=method == "nesterov") for eigenvalue in model.curvature)
+
+
+def steps_to(tol: float, rate: float) -> float:
+    """The k at which ρᵏ = tol. NaN if there is none."""
+    return math.log(tol) / math.log(rate) if 0 < rate < 1 and tol > 0 else math.nan
+
+
+def _along(step: float, beta: float, looks_ahead: bool) -> float:
+    """Along an eigenvector, where `step` is αλ, the error obeys eₖ₊₁ = a·eₖ − b·eₖ₋₁. Plain descent has β = 0."""
+    a, b = ((1 + beta) * (1 - step), beta * (1 - step)) if looks_ahead else (1 + beta - step, beta)
+    return float(abs(np.roots([1, -a, b])).max())

@@ -1,11 +1,15 @@
-"""Single calls to `fit`, watched through the driver: for their time, or for their path."""
+"""One method's measurements: calls to `fit`, watched for their time, their memory or their path."""
 
 import math
+import threading
 import time
+import tracemalloc
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from gradfit.core.arrays import as_columns
@@ -16,14 +20,22 @@ from gradfit.errors import ConvergenceWarning, DivergenceError, RankWarning
 from gradfit.fitting import fit
 from gradfit.model import Model
 from gradfit.model.evidence import Evidence
+from gradfit.options import Options
 from gradfit.solve.driver import WATCHER, Watcher
-from gradfit.studies.compare.placing import Placed
-from gradfit.studies.compare.results import Trace
+from gradfit.studies.compare.results import Form, Timing, Trace, Trial, known_rate
 
 _TRACE_POINTS = 32  # evenly spaced, and as many again geometrically, so that either kind of axis is filled
+_POLL_SECONDS = 0.002  # between looks at JAX's memory; any shorter would slow the fit
 
 
-class Run(NamedTuple):
+class Placed(NamedTuple):
+    X: Any
+    y: Any
+    weights: Any
+    device: str  # its name
+
+
+class TimedRun(NamedTuple):
     model: Model | None  # None if it diverged or was cut off
     seconds: float
     clock: dict[int, float]  # the seconds at some steps, from step 0 on; empty if it ended in one call
@@ -34,7 +46,7 @@ class Run(NamedTuple):
         return self.model is None and not self.is_cut_off
 
 
-class Reference(NamedTuple):
+class Yardstick(NamedTuple):
     """What a θ is measured against."""
 
     best: Model
@@ -58,20 +70,91 @@ class Reference(NamedTuple):
         return float((mean_squared_errors(theta, data) / 2 + checkpoint.penalty.cost(theta)).sum())
 
 
-def timed_run(data: Placed, options: Mapping[str, Any], time_limit: float | None) -> Run:
+@dataclass
+class Contestant:
+    name: str
+    options: dict[str, Any]
+    repeats: int
+    time_limit: float | None
+    compile_seconds: float = math.nan
+    memory: int = 0
+    precondition: str | None = None
+    trials: list[Trial] = field(default_factory=list)
+
+    def time(self, data: Placed, seed: int | None) -> list[TimedRun]:
+        """The warm runs. One that diverges or is cut off is not repeated."""
+        options = self._seeded(seed)
+        first = None if self.trials else timed_run(data, options, self.time_limit)
+        runs: list[TimedRun] = []
+        for _ in range(self.repeats):
+            runs.append(timed_run(data, options, self.time_limit))
+            if runs[-1].model is None:
+                break
+        if first and not runs[-1].has_diverged:
+            self.compile_seconds = _compile_seconds(first, min(runs, key=lambda run: run.seconds))
+            # Memory doesn't grow with the steps, so a run that is too long needn't take any.
+            self.memory = peak_bytes(lambda: timed_run(data, options, 0 if runs[-1].is_cut_off else self.time_limit))
+        return runs
+
+    def form(self, data: Placed, run: TimedRun) -> Form:
+        if Options.of(self.options).is_direct:
+            return "direct"
+        model = self._model(data, run)
+        return "compressed" if model and model.is_compressed else "all rows"
+
+    def record(self, data: Placed, seed: int | None, runs: list[TimedRun], yardstick: Yardstick) -> None:
+        last, options = runs[-1], Options.of(self.options)
+        if last.has_diverged:
+            runs, path = [], Trace(*np.empty((len(Trace._fields), 0)))
+        else:
+            typical = last if last.is_cut_off else sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
+            path = trace(data, self._seeded(seed), typical, yardstick)
+        model = self._model(data, last)
+        self.precondition = model.precondition if model else self.options.get("precondition")
+        trial = Trial(
+            seed=seed,
+            form=self.form(data, last._replace(model=model)),
+            seconds=[run.seconds for run in runs],
+            steps=0 if last.has_diverged else int(path.steps[-1]),
+            error=math.nan if last.has_diverged else float(path.error[-1]),
+            status=last.model.status if last.model else "time_limit" if last.is_cut_off else "diverged",
+            tol=float(options.tolerance()),
+            known_rate=known_rate(model) if model else math.nan,
+            trace=path,
+        )
+        self.trials.append(trial)
+
+    def timing(self) -> Timing:
+        return Timing(self.name, self.compile_seconds, self.memory, self.trials, self.precondition)
+
+    def _seeded(self, seed: int | None) -> dict[str, Any]:
+        return self.options if seed is None else {**self.options, "seed": seed}
+
+    def _model(self, data: Placed, run: TimedRun) -> Model | None:
+        """Where the run left none, one of no steps tells the form and the curvature as well."""
+        return run.model or watched_fit(data, {**self.options, "max_steps": 0}, None)
+
+
+def _compile_seconds(first: TimedRun, warm: TimedRun) -> float:
+    if first.is_cut_off and warm.clock:  # they did the same work only as far as step 0
+        return max(first.clock[0] - warm.clock[0], 0)
+    return max(first.seconds - warm.seconds, 0)
+
+
+def timed_run(data: Placed, options: Mapping[str, Any], time_limit: float | None) -> TimedRun:
     stopwatch = _Stopwatch(math.inf if time_limit is None else time_limit)
     model = watched_fit(data, options, stopwatch)
-    return Run(model, stopwatch.elapsed(), stopwatch.clock, stopwatch.has_cut_off)
+    return TimedRun(model, stopwatch.elapsed(), stopwatch.clock, stopwatch.has_cut_off)
 
 
-def trace(data: Placed, options: Mapping[str, Any], run: Run, reference: Reference) -> Trace:
+def trace(data: Placed, options: Mapping[str, Any], run: TimedRun, yardstick: Yardstick) -> Trace:
     """Pausing to measure would slow a timed run, so its steps are taken again, and their times read off its clock."""
-    recorder = _Recorder(max(run.clock, default=0), run.is_cut_off, reference)
+    recorder = _Recorder(max(run.clock, default=0), run.is_cut_off, yardstick)
     if run.clock:
         watched_fit(data, options, recorder)
     points = recorder.points
     if run.model is not None:  # refinement may have gone on from the loop's last point
-        points[run.model.steps] = reference.measure(run.model.theta, run.model.cost)
+        points[run.model.steps] = yardstick.measure(run.model.theta, run.model.cost)
     steps = np.array(list(points))
     seconds = np.interp(steps[:-1], list(run.clock), list(run.clock.values())) if run.clock else np.empty(0)
     error, cost, excess_risk = np.transpose(list(points.values()))
@@ -118,10 +201,10 @@ class _Stopwatch:
 
 
 class _Recorder:
-    def __init__(self, steps: int, is_cut_off: bool, reference: Reference) -> None:
+    def __init__(self, steps: int, is_cut_off: bool, yardstick: Yardstick) -> None:
         spaced = np.append(np.linspace(0, steps, _TRACE_POINTS), np.geomspace(1, max(steps, 1), _TRACE_POINTS))
         self.pauses: Sequence[int] = np.unique(spaced.round().astype(int)).tolist()
-        self.last_step, self.reference = steps if is_cut_off else math.inf, reference
+        self.last_step, self.yardstick = steps if is_cut_off else math.inf, yardstick
         self.points: dict[int, tuple[float, float, float]] = {}
 
     def see(self, result: Result) -> None:
@@ -129,6 +212,32 @@ class _Recorder:
         if step == 0:
             self.points = {}
         if any(max(self.points, default=-1) < pause <= step for pause in self.pauses):  # a stride may pass a pause
-            self.points[step] = self.reference.measure(np.asarray(result.theta), float(result.cost))
+            self.points[step] = self.yardstick.measure(np.asarray(result.theta), float(result.cost))
         if step >= self.last_step:
             raise _CutOffError
+
+
+def peak_bytes(call: Callable[[], Any]) -> int:
+    """NumPy's peak, which tracemalloc sees, plus that of JAX's live arrays, sampled. XLA's scratch is not seen."""
+
+    def live() -> int:
+        return sum(array.nbytes for array in jax.live_arrays())
+
+    def watch() -> None:
+        while not done.wait(_POLL_SECONDS):
+            samples.append(live())
+
+    samples, done, was_tracing = [live()], threading.Event(), tracemalloc.is_tracing()
+    watcher = threading.Thread(target=watch)
+    tracemalloc.start()
+    tracemalloc.reset_peak()
+    before = tracemalloc.get_traced_memory()[0]
+    watcher.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1] - before + max(samples) - samples[0]
+    finally:
+        done.set()
+        watcher.join()
+        if not was_tracing:
+            tracemalloc.stop()

@@ -22,12 +22,16 @@ from gradfit.data.tables.reading import Reading
 from gradfit.limits import MAX_DENSE_VALUES
 from gradfit.option_checks import Missing
 from gradfit.options import Columns, Options, Precision
-from gradfit.studies.verify.checks import Checker
-from gradfit.studies.verify.examination import Examination, broadcast_diagnosis
-from gradfit.studies.verify.functions import ByHand, UsersFunction, failure
-from gradfit.studies.verify.layout import Layout
-from gradfit.studies.verify.points import ColumnSizes, default_points, in_range, scales
-from gradfit.studies.verify.reference import NotOneNumberError, Reference
+from gradfit.studies.verify.checks import Checker, ColumnSizes, default_points, in_range, scales
+from gradfit.studies.verify.diagnosis import Examination, broadcast_diagnosis
+from gradfit.studies.verify.functions import (
+    ByHand,
+    NotOneNumberError,
+    ParameterLayout,
+    ReferenceCost,
+    UsersFunction,
+    failure,
+)
 from gradfit.studies.verify.report import Report
 
 
@@ -92,7 +96,7 @@ def verify(
         data = _as_given(rows, X, y)
         layout = _layout(rows, params, points, options.intercept, has_own_cost=cost is not None)
         if cost is None:
-            reference = Reference.of_ours(
+            reference = ReferenceCost.of_ours(
                 rows.with_weights_in_range(), as_loss(options.loss), Penalty(float(l2)), layout
             )
         else:
@@ -137,14 +141,14 @@ def _as_given(rows: Rows, X: Any, y: Any) -> tuple[Any, np.ndarray]:
     return rows.X[:, 0] if is_vector else rows.X, np.asarray(rows.y if is_matrix else rows.y[:, 0])
 
 
-def _layout(rows: Rows, params: Any, points: Any, intercept: bool, has_own_cost: bool) -> Layout:
+def _layout(rows: Rows, params: Any, points: Any, intercept: bool, has_own_cost: bool) -> ParameterLayout:
     n, targets = rows.features, rows.y.shape[1]
     if params is None:
-        layout = Layout.of_theta(rows.schema or Schema.unnamed(n, targets), intercept)
+        layout = ParameterLayout.of_theta(rows.schema or Schema.unnamed(n, targets), intercept)
         if not has_own_cost or points is None or targets > 1 or np.shape(points)[-1:] == (len(layout.names),):
             return layout
         params = np.zeros(np.shape(points)[-1:])  # a cost with parameters of its own
-    layout = Layout.of_params(params, n, targets, intercept)
+    layout = ParameterLayout.of_params(params, n, targets, intercept)
     if not has_own_cost and not layout.slopes.size:
         wanted = f"an intercept and {n:,} slopes" if intercept else f"{n:,} slopes"
         raise ValueError(
@@ -153,13 +157,13 @@ def _layout(rows: Rows, params: Any, points: Any, intercept: bool, has_own_cost:
     return layout
 
 
-def _users_reference(cost: Callable[..., Any], X: Any, y: np.ndarray, layout: Layout) -> Reference:
+def _users_reference(cost: Callable[..., Any], X: Any, y: np.ndarray, layout: ParameterLayout) -> ReferenceCost:
     if is_sparse(X):
         raise ValueError(
             f"a cost of your own needs a dense X, and this one would have over {MAX_DENSE_VALUES:,} values"
         )
     try:
-        return Reference.of_users(cost, X, y, layout)
+        return ReferenceCost.of_users(cost, X, y, layout)
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError):
         raise ValueError("cost must be a JAX function that can be traced: use jax.numpy in place of numpy") from None
     except NotOneNumberError:
@@ -168,7 +172,7 @@ def _users_reference(cost: Callable[..., Any], X: Any, y: np.ndarray, layout: La
         raise failure("cost", error, layout, X, y) from error
 
 
-def _broadcasts(reference: Reference, layout: Layout) -> bool:
+def _broadcasts(reference: ReferenceCost, layout: ParameterLayout) -> bool:
     """Whether the user's cost makes an m × m array just because y has the shape (m, 1)."""
     X, y = reference.data
     square = f"{len(y)},{len(y)}]"

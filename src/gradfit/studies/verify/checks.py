@@ -1,4 +1,4 @@
-"""Comparing derivatives, with tolerances that are the rounding that each could have."""
+"""Where to compare derivatives, and how: with tolerances that are the rounding that each could have."""
 
 import math
 from contextlib import suppress
@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradfit.core.arrays import EPS
-from gradfit.studies.verify.functions import ByHand, UsersFunction
-from gradfit.studies.verify.reference import Reference
+from gradfit.data.moments import means_and_variances, sample
+from gradfit.data.rows import Rows
+from gradfit.studies.verify.functions import ByHand, ParameterLayout, ReferenceCost, UsersFunction
 from gradfit.studies.verify.report import Check
 
 _SINGLE = np.dtype(np.float32)
@@ -24,6 +25,9 @@ _FLOAT64_FLOOR = 1e-12  # no mistake is this small, so float64 can afford a wide
 _VISIBLE_SLIP = 0.01  # over m: a tolerance well below the change from m to m − 1
 _SAME_IN_FLOAT64 = 1e-10  # far above float64's rounding, and far below float32's
 _NOISY = 0.05  # a difference that changes by this share between nearby points is rounding, and no mistake
+_RANDOM_POINTS = 4
+_SHRINKINGS = 8  # by 8 each, of a random point at which the cost is out of range
+_LARGEST_COST = 1e30  # times the least: past this, a function that computes in float32 would overflow
 
 
 class Probe(NamedTuple):
@@ -44,7 +48,7 @@ class Probe(NamedTuple):
 
 @dataclass(frozen=True)
 class Checker:
-    reference: Reference
+    reference: ReferenceCost
     names: list[str]
     scales: np.ndarray  # a change of this size in a parameter moves the cost by about its own size
     rows: int
@@ -239,7 +243,7 @@ class Along(NamedTuple):
     directions: np.ndarray
     names: list[str]
 
-    def products(self, reference: Reference, points: np.ndarray) -> np.ndarray:
+    def products(self, reference: ReferenceCost, points: np.ndarray) -> np.ndarray:
         """(points, directions × parameters)."""
         each_point, each_direction = (
             np.repeat(points, len(self.names), axis=0),
@@ -257,3 +261,59 @@ def had_float32_steps(values: np.ndarray, precise: np.ndarray) -> bool:
 
 def _eps(dtype: np.dtype) -> float:
     return max(float(jnp.finfo(dtype).eps), EPS)
+
+
+class ColumnSizes(NamedTuple):
+    """Of [X y]."""
+
+    mean: np.ndarray
+    spread: np.ndarray
+    size: np.ndarray  # the root mean square; never zero
+
+    @classmethod
+    def of(cls, rows: Rows) -> "ColumnSizes":
+        mean, variance = means_and_variances(rows)
+        size = np.hypot(mean, variance**0.5)
+        if not ((variance > 0) & (variance < np.inf)).all():  # a column is constant, or its squares left the range
+            size = np.where((variance > 0) & (variance < np.inf), size, abs(sample(rows).values).max(axis=0))
+        size = np.where(size > 0, size, 1)
+        return cls(mean, np.where((variance > 0) & (variance < np.inf), variance**0.5, size), size)
+
+
+def scales(columns: ColumnSizes, layout: ParameterLayout) -> np.ndarray:
+    """Sizes at which each parameter moves the hypothesis by about as much as y. Failing that, each leaf's own."""
+    if not layout.slopes.size:
+        parts = np.split(layout.example, np.cumsum(layout.structure.sizes)[:-1])
+        return np.concatenate([np.full(len(part), abs(part).max(initial=0) or 1.0) for part in parts])
+    n, found = len(layout.slopes), np.empty(len(layout.names))
+    found[layout.slopes] = columns.size[n:] / columns.size[:n, None]
+    found[layout.intercepts] = columns.size[n:][: layout.intercepts.size]
+    return found
+
+
+def default_points(columns: ColumnSizes, layout: ParameterLayout, rng: np.random.Generator) -> np.ndarray:
+    """The example, and random points about it."""
+    n, normals = len(layout.slopes), rng.standard_normal((_RANDOM_POINTS, len(layout.names)))
+    # Together the slopes move the hypothesis by about y's size, however many they are.
+    normals *= max(n / 4, 1) ** -0.5 if n else 0.25
+    points = np.vstack([layout.example, layout.example + normals * scales(columns, layout)])
+    if layout.intercepts.size:
+        # Under a large offset all residuals would have one sign, and a robust loss would hide most mistakes.
+        # So the last point passes through the middle of the data.
+        slopes = normals[-1, layout.slopes] * columns.spread[n:] / columns.spread[:n, None]
+        height = columns.mean[n:] + normals[-1, layout.intercepts] * columns.spread[n:] / 2
+        points[-1, layout.slopes], points[-1, layout.intercepts] = slopes, height - columns.mean[:n] @ slopes
+    return points
+
+
+def in_range(points: np.ndarray, reference: ReferenceCost, may_move: bool) -> np.ndarray:
+    """Default points move towards the first until the cost is finite there, as for exp(h) it soon isn't."""
+    for _ in range(_SHRINKINGS):
+        costs = abs(reference.at(points)[0])
+        is_usable = costs < _LARGEST_COST * max(np.fmin.reduce(costs), 1) if may_move else np.isfinite(costs)
+        if is_usable.all() or not may_move:
+            break
+        points = np.where(is_usable[:, None], points, points[0] + (points - points[0]) / 8)
+    if not (is_usable.any() if may_move else is_usable.all()):
+        raise ValueError("the cost is not finite at some of the points; pass others with points=")
+    return points[is_usable]

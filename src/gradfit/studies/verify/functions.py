@@ -1,21 +1,227 @@
-"""The functions under test. Each gives its values at some points, and the dtype that they came in."""
+"""What is compared, each as a function of one flat vector of parameters.
 
+`ParameterLayout` says what the vector's entries are. Autodiff of a `ReferenceCost` is the standard, and `UsersFunction`
+and `ByHand` are held against it.
+"""
+
+import math
+import re
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradfit.core.arrays import EPS
 from gradfit.core.by_hand import gradient_sums, residuals
+from gradfit.core.cost import Problem, costs
+from gradfit.core.inputs import without_a_copy
 from gradfit.core.jax_settings import users_settings
+from gradfit.core.losses import Loss
 from gradfit.core.penalty import Penalty
 from gradfit.data.blocks import fold
+from gradfit.data.devices import cpu_devices, default_device
 from gradfit.data.rows import Rows, is_sparse
-from gradfit.studies.verify.layout import Layout, flatten, leaves
-from gradfit.studies.verify.reference import LARGE_VALUES
+from gradfit.data.schema import Schema
+from gradfit.programs import compiled
+from gradfit.solve.host_matrix import HostProducts
+from gradfit.solve.on_rows import problem_of_rows
+
+_INTERCEPT_NAME = re.compile(r"\b(b|b0|bias|intercept|const\w*|offset|theta_?0)\b", re.IGNORECASE)
+LARGE_VALUES = 2**20  # past this many, copying X or evaluating spare points takes longer than a call
+_BATCH, _LARGE_BATCH = 32, 5  # points in each call; one size for all calls, so that it compiles once
+
+
+class Structure(NamedTuple):
+    """A pytree and its leaves' shapes. A plain array is a tree of one leaf."""
+
+    tree: Any
+    shapes: tuple[tuple[int, ...], ...]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [math.prod(shape) for shape in self.shapes]
+
+    def unflatten(self, flat: Any) -> Any:
+        ends = np.cumsum(self.sizes)
+        parts = zip(ends, self.sizes, self.shapes, strict=True)
+        return self.tree.unflatten([flat[end - size : end].reshape(shape) for end, size, shape in parts])
+
+
+class ParameterLayout(NamedTuple):
+    structure: Structure
+    names: list[str]
+    example: np.ndarray  # flat
+    intercepts: np.ndarray  # (k,): places in the flat vector; empty if there are none, or if they can't be told
+    slopes: np.ndarray  # (n, k), likewise
+
+    @classmethod
+    def of_theta(cls, schema: Schema, intercept: bool) -> "ParameterLayout":
+        """gradfit's own: the intercept first, and a column for each target if there are several."""
+        names, targets = ["intercept", *schema.terms] if intercept else schema.terms, len(schema.targets)
+        shape = (len(names), targets) if targets > 1 else (len(names),)
+        if targets > 1:
+            names = [f"{name} for {target}" for name in names for target in schema.targets]
+        places = np.arange(len(names)).reshape(-1, targets)
+        intercepts, slopes = (places[0], places[1:]) if intercept else (places[0, :0], places)
+        return cls(Structure(jax.tree.structure(0), (shape,)), names, np.zeros(len(names)), intercepts, slopes)
+
+    @classmethod
+    def of_params(cls, params: Any, features: int, targets: int, intercept: bool) -> "ParameterLayout":
+        with_paths, tree = jax.tree.flatten_with_path(params)
+        paths = [jax.tree_util.keystr(path, simple=True, separator=".") or "theta" for path, _ in with_paths]
+        arrays = leaves(params)
+        if not sum(array.size for array in arrays) or any(array.dtype.kind not in "fiuV" for array in arrays):
+            raise ValueError("params must be an array of real numbers, or a pytree of them")
+        names = [
+            f"{path}[{', '.join(map(str, index))}]" if index else path
+            for path, array in zip(paths, arrays, strict=True)
+            for index in np.ndindex(array.shape)
+        ]
+        structure = Structure(tree, tuple(array.shape for array in arrays))
+        places = leaves(structure.unflatten(np.arange(len(names))))
+        return cls(structure, names, flatten(params), *_linear_places(places, paths, features, targets, intercept))
+
+    def points(self, given: Any) -> np.ndarray:
+        """One point or several, each flat or in the parameters' own structure."""
+        values = flatten(given)
+        if not values.size or values.size % len(self.names) or not np.isfinite(values).all():
+            raise ValueError(f"each of the points must hold {len(self.names):,} finite values, as theta does")
+        return values.reshape(-1, len(self.names))
+
+
+def leaves(tree: Any) -> list[np.ndarray]:
+    return [np.asarray(leaf.toarray() if is_sparse(leaf) else without_a_copy(leaf)) for leaf in jax.tree.leaves(tree)]
+
+
+def flatten(tree: Any) -> np.ndarray:
+    return np.concatenate([np.empty(0), *(leaf.astype(np.float64).ravel() for leaf in leaves(tree))])
+
+
+def _linear_places(
+    places: list[np.ndarray], paths: list[str], features: int, targets: int, intercept: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """A leaf is known by its size, then by its name, and otherwise the intercept comes first."""
+    flat = np.concatenate([leaf.ravel() for leaf in places])
+    if len(flat) != (features + 1 if intercept else features) * targets:
+        return flat[:0], flat[:0].reshape(0, targets)
+    intercepts = flat[:0]
+    if intercept:
+        fitting = [(path, leaf) for path, leaf in zip(paths, places, strict=True) if leaf.size == targets]
+        fitting.sort(key=lambda pair: (not _INTERCEPT_NAME.search(pair[0]), pair[1].ndim))
+        intercepts = fitting[0][1].ravel() if fitting else flat[:targets]
+    slopes = np.setdiff1d(flat, intercepts)
+    if features != targets and any(leaf.shape == (targets, features) for leaf in places):  # as PyTorch stores them
+        return intercepts, slopes.reshape(targets, features).T
+    return intercepts, slopes.reshape(features, targets)
+
+
+class NotOneNumberError(ValueError):
+    """A user's cost returned something else."""
+
+
+@dataclass(frozen=True)
+class _OurCost:
+    """The points go through `costs` side by side, as targets do, so they share one read of X."""
+
+    loss: Loss
+
+    def __call__(self, points: jax.Array, data: tuple[Problem, jax.Array]) -> jax.Array:
+        problem, places = data
+        thetas = jnp.pad(points, ((0, 0), (0, 1)))[:, places]  # a place of -1 finds the 0 for a missing intercept
+        theta, y = jnp.concatenate(list(thetas), axis=1), jnp.tile(problem.y, len(points))
+        return costs(theta, problem._replace(y=y), self.loss).reshape(len(points), -1).sum(axis=1)
+
+
+@dataclass(frozen=True)
+class _UsersCost:
+    cost: Callable[..., Any]
+    structure: Structure
+
+    def __call__(self, points: jax.Array, data: tuple[Any, Any]) -> jax.Array:
+        def at(point: jax.Array) -> jax.Array:
+            value = self.cost(self.structure.unflatten(point), *data)
+            if not isinstance(value, jax.Array | np.ndarray | np.number | float | int) or np.size(value) != 1:
+                found = f"the shape {value.shape}" if hasattr(value, "shape") else f"a {type(value).__name__}"
+                raise NotOneNumberError(
+                    f"cost must return one number, such as a sum or a mean, but it returned {found}"
+                )
+            return jnp.reshape(value, ())
+
+        return jax.vmap(at)(points)
+
+
+@dataclass(frozen=True)
+class ReferenceCost:
+    costs_at: Callable[[jax.Array, Any], jax.Array]
+    data: Any
+    batch: int
+    is_quadratic: bool = False
+    eps: float = EPS  # of the arithmetic, which a user's cost may lower
+    host: HostProducts | None = None  # keeps X alive
+
+    @classmethod
+    def of_ours(cls, rows: Rows, loss: Loss, penalty: Penalty, layout: ParameterLayout) -> "ReferenceCost":
+        is_large, has_intercept = rows.values > LARGE_VALUES, bool(layout.intercepts.size)
+        stays = (is_large or is_sparse(rows.X)) and default_device() in cpu_devices()
+        host = HostProducts(rows) if stays else None
+        problem = jax.device_put(problem_of_rows(rows, penalty, has_intercept, np.float64, host))
+        places = np.vstack([layout.intercepts if has_intercept else np.full(rows.y.shape[1], -1), layout.slopes])
+        batch = _LARGE_BATCH if is_large else _BATCH
+        return cls(_OurCost(loss), (problem, places), batch, is_quadratic=loss.is_quadratic, host=host)
+
+    @classmethod
+    def of_users(
+        cls, cost: Callable[..., Any], X: np.ndarray, y: np.ndarray, layout: ParameterLayout
+    ) -> "ReferenceCost":
+        is_large = X.size + len(layout.names) > LARGE_VALUES // _BATCH
+        data = jax.device_put((np.asarray(X, np.float64), np.asarray(y, np.float64)))
+        reference = cls(_UsersCost(cost, layout.structure), data, _LARGE_BATCH if is_large else _BATCH)
+        narrows = any(f"new_dtype={name}" in reference.program(layout) for name in ("float32", "float16", "bfloat16"))
+        return replace(reference, eps=float(np.finfo(np.float32).eps)) if narrows else reference
+
+    def program(self, layout: ParameterLayout) -> str:
+        """The cost's operations, as text."""
+        return str(jax.make_jaxpr(self.costs_at)(layout.example[None], self.data))
+
+    def without_weights(self) -> "ReferenceCost | None":
+        """None unless this is gradfit's cost with weights."""
+        if not isinstance(self.costs_at, _OurCost) or self.data[0].weights is None:
+            return None
+        problem, places = self.data
+        return replace(self, data=(problem._replace(weights=None, total_weight=jnp.float64(len(problem.y))), places))
+
+    def at(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The costs and the gradients."""
+        values, gradients = self._in_batches(_costs_and_gradients, points)
+        return values, gradients
+
+    def hessian_products(self, points: np.ndarray, directions: np.ndarray) -> np.ndarray:
+        return self._in_batches(_hessian_products, points, directions)[0]
+
+    def _in_batches(self, function: Callable[..., Any], *arrays: np.ndarray) -> list[np.ndarray]:
+        count, results = len(arrays[0]), []
+        for start in range(0, count, self.batch):
+            rows = np.arange(start, start + self.batch).clip(max=count - 1)
+            results.append(function(self.costs_at, self.data, *(np.float64(array[rows]) for array in arrays)))
+        return [np.concatenate(parts, dtype=np.float64)[:count] for parts in zip(*jax.device_get(results), strict=True)]
+
+
+@partial(compiled, static=1)
+def _costs_and_gradients(costs_at: Callable[..., jax.Array], data: Any, points: jax.Array) -> tuple[jax.Array, ...]:
+    values, pull_back = jax.vjp(lambda points: costs_at(points, data), points)
+    return values, pull_back(jnp.ones_like(values))[0]
+
+
+@partial(compiled, static=1)
+def _hessian_products(
+    costs_at: Callable[..., jax.Array], data: Any, points: jax.Array, directions: jax.Array
+) -> tuple[jax.Array]:
+    return (jax.jvp(jax.grad(lambda points: costs_at(points, data).sum()), (points,), (directions,))[1],)
 
 
 class WrongShapeError(ValueError):
@@ -32,7 +238,7 @@ class UsersFunction:
     function: Callable[..., Any]
     X: Any
     y: np.ndarray
-    layout: Layout
+    layout: ParameterLayout
     in_64_bits: bool = False
 
     def gradients(self, points: np.ndarray) -> tuple[np.ndarray, np.dtype]:
@@ -92,7 +298,7 @@ class ByHand:
 
     rows: Rows
     penalty: Penalty
-    layout: Layout
+    layout: ParameterLayout
 
     def gradients(self, points: np.ndarray) -> tuple[np.ndarray, np.dtype]:
         return self._sums(points, with_y=True), self.rows.y.dtype
@@ -122,7 +328,7 @@ class ByHand:
         return flat
 
 
-def failure(name: str, error: Exception, layout: Layout, X: Any, y: np.ndarray) -> ValueError:
+def failure(name: str, error: Exception, layout: ParameterLayout, X: Any, y: np.ndarray) -> ValueError:
     theta = "parameters like params"
     if len(layout.structure.shapes) == 1:
         theta = f"theta {layout.structure.shapes[0]}" + (", the intercept first" if layout.intercepts.size else "")

@@ -1,28 +1,34 @@
-"""Fit a table and print the regression.
-
-examples:
-  gradfit fit houses.csv --target price
-  gradfit fit sales-*.parquet --target sales --features tv radio --robust HC3 --save model.json
-  gradfit fit wide.csv --target y --l1 cv --plot path.png
-  gradfit fit data.txt --method gd --learning-rate 0.01 --stop cost_change --tol 1e-5 --plot fit.png
-"""
+"""The commands that make a model or use one: `gradfit fit`, `gradfit predict` and `gradfit demo`."""
 
 import argparse
+import csv
 import json
 import os
 import sys
+from contextlib import nullcontext
+from itertools import islice
 from typing import Any
 
 import gradfit
-from gradfit.cli.arguments import add_table_arguments, count, given
-from gradfit.cli.outputs import check_outputs, image_path, protect_inputs, save_image
-from gradfit.text import printable
+from gradfit.cli.arguments import (
+    add_file_arguments,
+    add_table_arguments,
+    check_outputs,
+    count,
+    given,
+    image_path,
+    protect_inputs,
+    save_image,
+)
+from gradfit.example import RECIPE, X, Y
+from gradfit.files import replacing
+from gradfit.text import aligned, counted, for_a_spreadsheet, printable
 
 _ROBUST_KINDS = ("HC0", "HC1", "HC2", "HC3")
 _FOLDS = 5
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_fit_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "files", metavar="FILE", nargs="*", help="CSV, TSV, Parquet, a workbook or .npy; several are one table"
     )
@@ -76,7 +82,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--process-id", type=count, metavar="ID")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run_fit(arguments: argparse.Namespace) -> int:
+    """Fit a table and print the regression.
+
+    examples:
+      gradfit fit houses.csv --target price
+      gradfit fit sales-*.parquet --target sales --features tv radio --robust HC3 --save model.json
+      gradfit fit wide.csv --target y --l1 cv --plot path.png
+      gradfit fit data.txt --method gd --learning-rate 0.01 --stop cost_change --tol 1e-5 --plot fit.png
+    """
     from gradfit.options import DEFAULTS
 
     cluster = (arguments.coordinator, arguments.processes, arguments.process_id)
@@ -196,3 +210,83 @@ def _folds(text: str) -> int | str:
 
 def _start(text: str) -> str | list[float]:
     return text if text.isalpha() else [float(value) for value in text.split(",")]
+
+
+def add_predict_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="from `gradfit fit --save`")
+    parser.add_argument("files", metavar="FILE", nargs="+", help="columns are matched by name")
+    parser.add_argument("--interval", type=float, metavar="LEVEL", help="add prediction bounds, such as 0.95")
+    parser.add_argument("--output", metavar="CSV", help="default: standard output")
+    parser.add_argument("--id", metavar="NAME", help="a column to copy into the output")
+    parser.add_argument("--unseen", choices=["raise", "nan"], help="what a level that the model lacks does")
+    add_file_arguments(parser)
+
+
+def run_predict(arguments: argparse.Namespace) -> int:
+    """Predict from a saved model, one CSV row for each row of the file.
+
+    examples:
+      gradfit predict model.json new.csv
+      gradfit predict model.json new.csv --interval 0.95 --output predictions.csv
+    """
+    import numpy as np
+
+    from gradfit.data.schema import Schema
+    from gradfit.data.tables.prediction import read_as_written
+    from gradfit.data.tables.reading import Reading
+
+    check_outputs([arguments.output], [arguments.model, *arguments.files])
+    model, missing, options = gradfit.load(arguments.model), 0, given(arguments, ("unseen", "encoding", "sheet"))
+    # With a word in front, a spreadsheet can't take a user's column name for a formula.
+    kinds = ["predicted"] if arguments.interval is None else ["predicted", "lower", "upper"]
+    header = [f"{kind}_{printable(target)}" for kind in kinds for target in model.targets]
+    row, ids = ",".join(["%r"] * len(header)) + "\n", None
+    if arguments.id is not None:
+        ids = read_as_written(arguments.files, arguments.id, model.schema or Schema((), ()), Reading.of(options))
+        header.insert(0, for_a_spreadsheet(arguments.id))
+    with replacing(arguments.output) if arguments.output else nullcontext(sys.stdout) as file:
+        writer = csv.writer(file, lineterminator="\n")
+        for index, batch in enumerate(model.predict_in_batches(arguments.files, arguments.interval, **options)):
+            values = np.column_stack([batch] if arguments.interval is None else batch)
+            missing += int(np.isnan(values[:, 0]).sum())
+            text = (row * len(values) % tuple(values.ravel().tolist())).replace("nan", "NaN")
+            own_ids = ids and [*map(for_a_spreadsheet, islice(ids, len(values)))]
+            if not index:  # only now, so that a file that can't be read prints nothing
+                writer.writerow(header)
+            if own_ids is None:
+                file.write(text)
+            else:
+                writer.writerows([name, *line.split(",")] for name, line in zip(own_ids, text.split(), strict=True))
+    if missing:
+        cause = "a missing value or an unseen level" if arguments.unseen == "nan" else "a missing value"
+        print(f"gradfit: predicted NaN for {counted(missing, 'row')} with {cause}", file=sys.stderr)
+    return 0
+
+
+def add_demo_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--plot", metavar="IMAGE", default="gradfit-demo.png", help="default: gradfit-demo.png")
+
+
+def run_demo(arguments: argparse.Namespace) -> int:
+    """Fit the ten-point example three ways, and draw the descent.
+
+    examples:
+      gradfit demo
+      gradfit demo --plot descent.pdf
+    """
+    image = image_path(arguments.plot)
+    models = {
+        "textbook recipe": gradfit.fit(X, Y, history=True, **RECIPE),
+        "default": gradfit.fit(X, Y),
+        "normal equation": gradfit.fit(X, Y, method="normal"),
+    }
+    columns = [["", "intercept", "slope", "cost", "steps", "status", "estimated error"]]
+    for name, model in models.items():
+        numbers = [f"{value:.8f}" for value in (*model.theta, model.cost)]
+        columns.append([name, *numbers, str(model.steps), model.status, f"{model.error:.0e}"])
+    print(aligned(list(zip(*columns, strict=True))))
+    print("\nThe recipe stops once the cost changes little, while its intercept still has the wrong sign.")
+    print("The default stops on a bound on the error in theta.")
+    save_image(gradfit.plot.overview(models["textbook recipe"], X, Y), image)
+    print(f"Saved {image}")
+    return 0
