@@ -108,8 +108,9 @@ def run_fit(arguments: argparse.Namespace) -> int:
     is_finished = model.status in ("converged", "cost_change", "validation") or arguments.tol == 0
     if is_first:
         summary = model.summary(arguments.robust, arguments.level)
-        chosen = {} if path is None else {path.penalty: path.best_value, "standardized": path.standardized}
+        chosen: dict[str, Any] = {}
         if path is not None:
+            chosen = {path.penalty: path.best_value, "standardized": path.standardized}
             again = f"--{path.penalty} {path.best_value!r}{' --standardize' * path.standardized}"
             summary.notes.append(
                 f"{path.penalty} = {path.best_value:.6g}{' on standardized columns' * path.standardized}, "
@@ -138,12 +139,10 @@ def _prepare(arguments: argparse.Namespace, is_first: bool) -> None:
         if not os.path.isfile(os.path.expanduser(word)):
             raise ValueError(f"{word!r} after --robust is neither a file nor one of {', '.join(_ROBUST_KINDS)}")
         arguments.robust, arguments.files = True, [word, *arguments.files]
-    inputs = [*arguments.files, *filter(None, [arguments.validation])]
-    if is_first:
-        arguments.plot = arguments.plot and image_path(arguments.plot)
-        check_outputs([arguments.table, arguments.save, arguments.plot], inputs)
-    else:  # process 0 may share this one's folders
-        protect_inputs([arguments.table, arguments.save, arguments.plot], inputs)
+    if is_first and arguments.plot:
+        arguments.plot = image_path(arguments.plot)
+    check = check_outputs if is_first else protect_inputs  # process 0 may share this one's folders
+    check([arguments.table, arguments.save, arguments.plot], [*arguments.files, *filter(None, [arguments.validation])])
 
 
 def _fit_together(arguments: argparse.Namespace, cluster: Any, options: dict[str, Any]) -> tuple[Any, bool]:

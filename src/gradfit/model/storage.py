@@ -1,8 +1,13 @@
-"""The model file: JSON with a format version and a checksum. docs/api.md describes it."""
+"""The model file: JSON with a format version and a checksum. docs/api.md describes it.
+
+Other results become JSON by way of `for_json` too.
+"""
 
 import hashlib
 import json
+import math
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -23,11 +28,17 @@ def write(path: str | os.PathLike[str], state: dict[str, Any]) -> None:
     if len(state["theta"]) - 1 > MAX_SAVED_COLUMNS:
         uncertainty = uncertainty._replace(root=None)
     fields = {name: value for name, value in state.items() if name not in ("evidence", "checkpoint")}
-    fields.update(schema=state["schema"] and asdict(state["schema"]), omissions=asdict(state["omissions"]))
-    fields.update(history=state["history"] and state["history"]._asdict(), dtype=state["theta"].dtype.name)
-    fields.update(quality=quality._asdict(), uncertainty=uncertainty._asdict(), condition=condition)
-    fields.update(curvature=curvature)
-    model = _plain(fields)
+    fields.update(
+        schema=state["schema"] and asdict(state["schema"]),
+        omissions=asdict(state["omissions"]),
+        history=state["history"] and state["history"]._asdict(),
+        dtype=state["theta"].dtype.name,
+        quality=quality._asdict(),
+        uncertainty=uncertainty._asdict(),
+        condition=condition,
+        curvature=curvature,
+    )
+    model = for_json(fields, spell=str)  # which `float` reads back
     with replacing(path) as file:
         document = {"format": _FORMAT, "version": _VERSION, "model": model, "sha256": _checksum(model)}
         file.write(json.dumps(document, allow_nan=False) + "\n")
@@ -54,8 +65,8 @@ def _fields(model: dict[str, Any]) -> dict[str, Any]:
     def array(values: Any, dtype: Any = np.float64) -> Any:
         return None if values is None else np.array(values, dtype)
 
-    dtype, history, spread = model["dtype"], model["history"], model["uncertainty"]
-    quality = Quality(array(model["quality"]["mean_square"]), array(model["quality"]["r_squared"]))
+    history, spread, condition = model["history"], model["uncertainty"], model["condition"]
+    quality = Quality(*(array(model["quality"][name]) for name in Quality._fields))
     uncertainty = Uncertainty(
         caveat=spread["caveat"],
         rank=spread["rank"],
@@ -63,10 +74,7 @@ def _fields(model: dict[str, Any]) -> dict[str, Any]:
         scales=array(spread["scales"]),
         root=array(spread["root"]),
     )
-    condition, curvature = model["condition"], None
-    if model.get("curvature") is not None:
-        least, greatest = model["curvature"]
-        curvature = float(least), float(greatest)
+    curvature = model.get("curvature") and tuple(map(float, model["curvature"]))
     if history is not None:
         history = History(
             **{name: array(values, np.int32 if name == "step" else np.float64) for name, values in history.items()}
@@ -74,7 +82,7 @@ def _fields(model: dict[str, Any]) -> dict[str, Any]:
     return {
         **{name: model[name] for name in ("steps", "status", "method", "rows", "has_intercept")},
         **{name: model.get(name) for name in _OPTIONAL},
-        "theta": array(model["theta"], dtype),
+        "theta": array(model["theta"], model["dtype"]),
         "cost": float(model["cost"]),
         "error": float(model["error"]),
         "history": history,
@@ -84,15 +92,17 @@ def _fields(model: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _plain(value: Any) -> Any:
-    """JSON has no NaN or infinity, so those become the strings that `float` reads back."""
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist() if np.isfinite(value).all() else _plain(value.tolist())
-    if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
+def for_json(value: Any, spell: Callable[[float], str | None] = lambda _: None) -> Any:
+    """As plain values. JSON has no NaN or infinity, so `spell` gives what stands for them."""
+    if isinstance(value, np.ndarray | np.number | np.bool_):
+        return value.tolist() if np.isfinite(value).all() else for_json(value.tolist(), spell)
+    if isinstance(value, float):
+        return value if math.isfinite(value) else spell(value)
+    if isinstance(value, Mapping):
+        return {name: for_json(item, spell) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return str(value) if isinstance(value, float) and not np.isfinite(value) else value
+        return [for_json(item, spell) for item in value]
+    return value
 
 
 def _checksum(model: Any) -> str:

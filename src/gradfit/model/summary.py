@@ -13,11 +13,14 @@ from gradfit.core.arrays import column_norms
 from gradfit.core.checks import check_choice
 from gradfit.files import replacing
 from gradfit.model.fitted import Fitted
+from gradfit.model.storage import for_json
 from gradfit.text import aligned, counted, for_a_spreadsheet, number, printable
 
 RobustKind: TypeAlias = Literal["HC0", "HC1", "HC2", "HC3"]
 
-_COLUMNS = ["target", "term", "estimate", "stderr", "t", "p", "lower", "upper"]
+_OF_EACH_TERM = ("stderr", "t", "p", "lower", "upper")
+_OF_EACH_TARGET = ("r_squared", "adjusted_r_squared", "residual_sd", "f", "f_p")
+_COLUMNS = ["target", "term", "estimate", *_OF_EACH_TERM]
 _MANY_DROPPED = 0.1  # of the rows
 _BLAMED_COLUMNS = 5
 _LEVERAGE_POWERS = {"HC0": 0, "HC1": 0, "HC2": 1, "HC3": 2}  # MacKinnon and White (1985)
@@ -68,25 +71,21 @@ class Summary:
         """Plain values for JSON, with None for NaN. Several targets give a list for each number."""
         model = self.model
 
-        def plain(values: Any) -> Any:
-            return np.where(np.isfinite(values), np.asarray(values, np.float64), np.array(None)).tolist()
-
         def by_name(values: np.ndarray) -> dict[str, Any]:
-            return dict(zip(["intercept", *model.names], plain(values), strict=True))
+            return dict(zip(["intercept", *model.names], for_json(values), strict=True))
 
-        scalars = ("r_squared", "adjusted_r_squared", "residual_sd", "f", "f_p")
         of_the_run = ("rows", "rows_dropped", "converged", "status", "method", "steps", "best_step", "scale")
         return {
             "target": model.targets[0] if model.theta.ndim == 1 else model.targets,
-            "intercept": plain(model.intercept),
-            "coef": dict(zip(model.names, plain(model.coef), strict=True)),
-            **{name: by_name(getattr(self, name)) for name in ("stderr", "t", "p", "lower", "upper")},
-            **{name: plain(getattr(self, name)) for name in scalars},
+            "intercept": for_json(model.intercept),
+            "coef": dict(zip(model.names, for_json(model.coef), strict=True)),
+            **{name: by_name(getattr(self, name)) for name in _OF_EACH_TERM},
+            **{name: for_json(getattr(self, name)) for name in _OF_EACH_TARGET},
             "level": self.level,
             "robust": self.robust,
             **{name: getattr(model, name) for name in of_the_run},
-            "cost": plain(model.cost),
-            "error": plain(model.error),
+            "cost": for_json(model.cost),
+            "error": for_json(model.error),
             "columns_dropped": dict(model.omissions.columns),
             "notes": self.notes,
         }
@@ -133,8 +132,7 @@ class Summary:
                 [name, number(theta, 7), number(stderr, 4), number(t, 4), _p(p), number(lower, 5), number(upper, 5)]
                 for name, theta, stderr, t, p, lower, upper in self._terms(index)
             ]
-            scalars = (self.r_squared, self.adjusted_r_squared, self.residual_sd, self.f, self.f_p)
-            r_squared, adjusted, deviation, f, f_p = (np.ravel(scalar)[index] for scalar in scalars)
+            r_squared, adjusted, deviation, f, f_p = (np.ravel(getattr(self, name))[index] for name in _OF_EACH_TARGET)
             lines = [f"R² {number(r_squared, 6)}" + ("" if model.has_intercept else " (uncentred)")]
             if np.isnan(deviation):
                 table = [cells[:2] for cells in table]
@@ -197,7 +195,7 @@ def summarize(model: Fitted, robust: bool | RobustKind, level: float) -> Summary
     check_choice("robust", robust, (None, False, True, *_LEVERAGE_POWERS))
     wald = None
     if robust and uncertainty.caveat is None:
-        stderr, wald = _robust(model, stderr, "HC1" if not isinstance(robust, str) else robust, slopes)
+        stderr, wald = _robust(model, stderr, robust if isinstance(robust, str) else "HC1", slopes)
     if uncertainty.scales is None:
         notes.append(f"No standard errors or tests: {uncertainty.caveat}.")
     elif np.isnan(uncertainty.scales).any():
@@ -206,9 +204,7 @@ def summarize(model: Fitted, robust: bool | RobustKind, level: float) -> Summary
     with np.errstate(all="ignore"):
         usable = np.nan if uncertainty.caveat else float(freedom)
         t, margin = theta / stderr, _t_quantile(level, usable) * stderr
-        f = quality.r_squared / (1 - quality.r_squared) * usable / slopes
-        if wald is not None:
-            f = wald / slopes
+        f = (quality.r_squared / (1 - quality.r_squared) * usable if wald is None else wald) / slopes
         numbers = {
             "stderr": stderr,
             "t": t,

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import cycle
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -18,6 +18,7 @@ from gradfit.plot.canvas import (
     Chart,
     Figure,
     Measure,
+    Style,
     draw_band,
     known_fall,
     quartiles,
@@ -99,14 +100,15 @@ def scaling(comparisons: Sequence[Comparison], *, ax: Axes | None = None) -> Fig
     _check(comparisons)
     varying = [name for name in ("rows", "features") if len({getattr(c, name) for c in comparisons}) > 1] or ["rows"]
     # On a grid, one line through all the points would zigzag, so each width and each kind of data has its own.
-    is_grid = len(varying) == 2 and len({c.features for c in comparisons}) < len({_size(c) for c in comparisons})
-    repeats_sizes = len({_size(c) for c in comparisons}) < len(comparisons)
-    points = []
+    sizes = len(set(map(_size, comparisons)))
+    is_grid = len(varying) == 2 and len({c.features for c in comparisons}) < sizes
+    repeats_sizes = sizes < len(comparisons)
+    shared, points = _shared_conditions(comparisons), []
     for each in comparisons:
         line = [f"features: {each.features:,}"] if is_grid else []
-        line += _own_conditions(each, comparisons) if repeats_sizes else []
+        line += [phrase for phrase in each.conditions[1:] if phrase not in shared] if repeats_sizes else []
         points.append(_PlottedComparison(math.prod(getattr(each, name) for name in varying), ", ".join(line), each))
-    return _draw_points(Chart(ax), points, " × ".join(varying), "seconds", theory=False)
+    return _draw_points(ax, points, " × ".join(varying), "seconds", theory=False)
 
 
 def conditioning(
@@ -129,9 +131,9 @@ def conditioning(
     check_choice("show", show, get_args(Effort))
     if theory and show != "steps":
         raise ValueError("theory tells the steps and not the seconds, so it needs show='steps'")
-    has_sizes = len({_size(each) for each in comparisons}) > 1
+    has_sizes = len(set(map(_size, comparisons))) > 1
     points = [_PlottedComparison(each.condition**2, _size(each) if has_sizes else "", each) for each in comparisons]
-    return _draw_points(Chart(ax), points, "condition number κ of the Hessian", show, theory)
+    return _draw_points(ax, points, "condition number κ of the Hessian", show, theory)
 
 
 class _PlottedComparison(NamedTuple):
@@ -140,8 +142,8 @@ class _PlottedComparison(NamedTuple):
     comparison: Comparison
 
 
-def _draw_points(chart: Chart, points: list[_PlottedComparison], xlabel: str, show: Effort, theory: bool) -> Figure:
-    comparisons = [point.comparison for point in points]
+def _draw_points(ax: Axes | None, points: list[_PlottedComparison], xlabel: str, show: Effort, theory: bool) -> Figure:
+    chart, comparisons = Chart(ax), [point.comparison for point in points]
     dashes = dict(zip(dict.fromkeys(point.line for point in points), cycle(["-", "--", "-.", (0, (5, 1, 1, 1, 1, 1))])))
     lines: dict[str, dict[str, list[tuple[float, Timing]]]] = defaultdict(lambda: defaultdict(list))
     for x, line, comparison in sorted(points, key=lambda point: point.x):
@@ -189,11 +191,6 @@ def _shared_conditions(comparisons: Sequence[Comparison]) -> list[str]:
     return [phrase for phrase in comparisons[0].conditions if all(phrase in each.conditions for each in comparisons)]
 
 
-def _own_conditions(comparison: Comparison, comparisons: Sequence[Comparison]) -> list[str]:
-    shared = _shared_conditions(comparisons)
-    return [phrase for phrase in comparison.conditions[1:] if phrase not in shared]
-
-
 def _caption(comparisons: Sequence[Comparison], has_bands: bool) -> list[str]:
     endings = {(timing.status, each.setup.time_limit) for each in comparisons for timing in each}
     limits = sorted(limit for status, limit in endings if status == "time_limit" and limit)
@@ -206,7 +203,7 @@ def _caption(comparisons: Sequence[Comparison], has_bands: bool) -> list[str]:
     ]
 
 
-def _styles(comparisons: Sequence[Comparison]) -> dict[str, dict[str, Any]]:
+def _styles(comparisons: Sequence[Comparison]) -> dict[str, Style]:
     """By label. A method's two forms share a colour, and steps on all the rows are dashed."""
     timings = [timing for comparison in comparisons for timing in comparison]
     colors = dict(zip(dict.fromkeys(timing.method for timing in timings), cycle(PALETTE)))
@@ -225,7 +222,7 @@ def _with_divergences(label: str, timings: Sequence[Timing]) -> str:
     return f"{label}: {sum(diverged)} of {len(diverged)} diverged" if any(diverged) else label
 
 
-def _mark_unfinished(ax: Axes, x: float, y: float, timing: Timing, style: dict[str, Any]) -> None:
+def _mark_unfinished(ax: Axes, x: float, y: float, timing: Timing, style: Style) -> None:
     if timing.status == "time_limit":
         ax.plot(x, y, "x", color="black", markersize=8, zorder=3)
     elif timing.status not in ("converged", "diverged"):

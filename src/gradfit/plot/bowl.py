@@ -95,7 +95,7 @@ class Section:
         l2: float,
         loss: LossName | LossFunction,
     ) -> None:
-        self.loss, penalty = as_loss(loss), Penalty()
+        self.loss = as_loss(loss)
         self._penalty = Options.of({"l2": l2, "loss": loss}).penalty(len(theta) - 1)
         if (fitted := model.checkpoint and model.checkpoint.penalty) and (fitted.kinks or np.ndim(fitted.l2)):
             self._penalty = fitted  # which `l2` alone can't describe
@@ -111,7 +111,7 @@ class Section:
 
         self.data = points, note, whole = read(model, X, y, weights, basis)
         if whole and self.loss.is_quadratic:
-            problem = whole.as_factor().problem(penalty, intercept=True)
+            problem = whole.as_factor().problem(Penalty(), intercept=True)
             self.note, self.has_every_row = "", True
         else:
             problem = Problem(
@@ -120,7 +120,7 @@ class Section:
                 ones=1.0,
                 weights=points.weights[:, None],
                 total_weight=points.weights.sum(),
-                penalty=penalty,
+                penalty=Penalty(),
             )
             self.note, self.has_every_row = note, len(points.y) < POINTS
         self._problem = problem._replace(y=problem.y[:, [target]])
@@ -163,7 +163,7 @@ class Bowl:
         theta = np.atleast_3d(lowest.theta)[np.nanargmin(lowest.cost), :, self.target].astype(float)
         self.section = Section(model, theta, pair, self.target, X, y, weights=weights, l2=l2, loss=loss)
         self.cost = self.section.cost
-        fitted_parameters = len(model.theta) if model.has_intercept else len(model.coef)
+        fitted_parameters = len(model.theta if model.has_intercept else model.coef)
         self.notes = ["a slice" if fitted_parameters > 2 else "", self.section.note]
         self.paths = [np.atleast_3d(path.theta)[:, pair, self.target].astype(float) for path in runs.paths]
         self.near = [_points_near_the_bowl(run, path) for run, path in zip(runs.models, runs.paths, strict=True)]

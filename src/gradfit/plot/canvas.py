@@ -22,7 +22,11 @@ PALETTE = BLUE, RED, *_ = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00",
 Models = Model | Sequence[Model] | Mapping[Any, Model]
 Measure: TypeAlias = Literal["error", "cost", "excess_risk"]
 MEASURES = {"error": "relative error in θ", "cost": "cost above the minimum", "excess_risk": "excess risk"}
-_THEORY: dict[str, Any] = {"linestyle": ":", "linewidth": 1.3}
+Style: TypeAlias = dict[str, Any]  # keywords for matplotlib
+Entry: TypeAlias = tuple[str, Style]  # of a legend
+LITERAL: Style = {"parse_math": False, "usetex": False}  # so that no `$` in users' words starts mathematics
+_NOTE: Style = {"fontsize": "x-small", "color": "0.3", **LITERAL}
+_THEORY: Style = {"linestyle": ":", "linewidth": 1.3}
 _CAPTION_CHARACTERS = 17  # to an inch
 _LABEL_LENGTH = 44  # characters that fit along an axis
 _LEGEND_ROWS = 16  # that fit beside the axes
@@ -46,19 +50,22 @@ def plain(text: Text, value: object) -> None:
     words = printable(str(value))
     if len(words) > _LABEL_LENGTH:
         words = f"{words[:24]}…{words[-19:]}"
-    text.set(text=words, parse_math=False, usetex=False)
+    text.set(text=words, **LITERAL)
 
 
 def finish(ax: Any, *labels: str, notes: Sequence[str]) -> Figure:
     for axis, label in zip((ax.xaxis, ax.yaxis), labels, strict=False):
         plain(axis.label, label)
-    note = printable("; ".join(filter(None, notes)))
-    ax.set_title(note, loc="right", fontsize="x-small", color="0.3", parse_math=False, usetex=False)
+    ax.set_title(_joined(notes), loc="right", **_NOTE)
     ax.spines[["top", "right"]].set_visible(False)
     return ax.figure.figure  # the root, for axes in a subfigure
 
 
-def legend(ax: Axes, entries: Sequence[tuple[str, dict[str, Any]]], **place: Any) -> None:
+def _joined(notes: Sequence[str]) -> str:
+    return printable("; ".join(filter(None, notes)))
+
+
+def legend(ax: Axes, entries: Sequence[Entry], **place: Any) -> None:
     """From labels and line styles. Beside the axes unless placed."""
     place = place or {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "ncols": math.ceil(len(entries) / _LEGEND_ROWS)}
     handles = [lines.Line2D([], [], **style) for _, style in entries]
@@ -74,36 +81,25 @@ class Chart:
 
     def __init__(self, ax: Axes | None) -> None:
         self.ax = ax or Figure(6.6, 4.2).subplots()
-        self.legend_place: dict[str, Any] = {"loc": "best", "fontsize": "x-small", "labelspacing": 0.3} if ax else {}
-        self.entries: list[tuple[str, dict[str, Any]]] = []
-        self._has_theory = False
+        self.legend_place: Style = {"loc": "best", "fontsize": "x-small", "labelspacing": 0.3} if ax else {}
+        self.entries: list[Entry] = []
+        self.theory_entry: list[Entry] = []
 
     def draw_theory(self, x: ArrayLike, y: ArrayLike, color: Any) -> None:
         """Call it last. The frame stays that of the measurements, since a bound may lie far from them."""
         if np.isfinite(y).any():
             self.ax.set_ylim(self.ax.get_ylim())
             self.ax.plot(x, y, color=color, **_THEORY)
-            self._has_theory = True
-
-    @property
-    def theory_entry(self) -> list[tuple[str, dict[str, Any]]]:
-        return [("theory", {"color": "0.3", **_THEORY})] if self._has_theory else []
+            self.theory_entry = [("theory", {"color": "0.3", **_THEORY})]
 
     def finish(self, xlabel: str, ylabel: str, conditions: Sequence[str]) -> Figure:
         legend(self.ax, self.entries + self.theory_entry, **self.legend_place)
         inches = self.ax.bbox.width / self.ax.figure.dpi
-        words = textwrap.fill(
-            printable("; ".join(filter(None, conditions))), max(int(_CAPTION_CHARACTERS * inches), 20)
-        )
-        look: dict[str, Any] = {
-            "va": "top",
-            "fontsize": "x-small",
-            "color": "0.3",
-            "parse_math": False,
-            "usetex": False,
-        }
+        words = textwrap.fill(_joined(conditions), max(int(_CAPTION_CHARACTERS * inches), 20))
         below_the_label = ("axes fraction", self.ax.xaxis.label)
-        self.ax.annotate(words, (0, 0), (0, -6), xycoords=below_the_label, textcoords="offset points", **look)
+        self.ax.annotate(
+            words, (0, 0), (0, -6), xycoords=below_the_label, textcoords="offset points", va="top", **_NOTE
+        )
         return finish(self.ax, xlabel, ylabel, notes=[])
 
 
@@ -149,22 +145,26 @@ class Runs:
         self.is_many = len(values) > len(PALETTE)
         self.colors: list[Any] = list(self.shades.to_rgba(values) if self.is_many else PALETTE)
         seeds = len(given.seeds) if isinstance(given, Sweep) else 1  # a sweep's runs at one rate share its colour
-        self.styles: list[dict[str, Any]] = [
+        self.styles: list[Style] = [
             {"color": self.colors[at // seeds % len(values)], "linestyle": "--" if blew_up(model) else "-"}
             for at, model in enumerate(self.models)
         ]
 
-    def explain(self, ax: Any, more: Sequence[tuple[str, dict[str, Any]]] = (), **place: Any) -> None:
+    def explain(self, ax: Any, more: Sequence[Entry] = (), **place: Any) -> None:
         """A legend for a few runs, and a colour bar for many."""
-        given, names = self.given, [f"{model.method} ({at + 1})" for at, model in enumerate(self.models)]
+        given = self.given
         if self.is_many and not isinstance(given, Mapping):
-            bar = ax.figure.colorbar(self.shades, ax=ax, format="%g", pad=0.12 if ax.name == "3d" else 0.03)
-            bar.set_label("learning rate" if isinstance(given, Sweep) else "run")
+            self.add_color_bar(ax)
         elif more or len(given) > 1 or not isinstance(given, list):
+            names = [f"{model.method} ({at + 1})" for at, model in enumerate(self.models)]
             names = [f"rate {model.learning_rate:.4g}" for model in given] if isinstance(given, Sweep) else names
-            labels = zip(given if isinstance(given, Mapping) else names, self.models, self.styles, strict=True)
-            entries = [(_label(name, run), style) for name, run, style in labels]
+            labels = map(_label, given if isinstance(given, Mapping) else names, self.models)
+            entries = zip(labels, self.styles, strict=True)
             legend(ax, [*(dict(entries).items() if isinstance(given, Sweep) else entries), *more], **place)
+
+    def add_color_bar(self, ax: Any) -> None:
+        bar = ax.figure.colorbar(self.shades, ax=ax, format="%g", pad=0.12 if ax.name == "3d" else 0.03)
+        bar.set_label("learning rate" if isinstance(self.given, Sweep) else "run")
 
 
 def quartiles(values: ArrayLike) -> np.ndarray:
@@ -172,7 +172,7 @@ def quartiles(values: ArrayLike) -> np.ndarray:
     return np.quantile(np.asarray(values, float), [0.25, 0.5, 0.75], axis=0)
 
 
-def draw_band(ax: Axes, x: ArrayLike, three_quartiles: np.ndarray, style: dict[str, Any]) -> None:
+def draw_band(ax: Axes, x: ArrayLike, three_quartiles: np.ndarray, style: Style) -> None:
     """`x` may have three quartiles too. The band then reaches from the early and low to the late and high."""
     (early, middle, late), (lower, median, upper) = np.broadcast_arrays(np.asarray(x), three_quartiles)
     ax.plot(middle, median, **style)

@@ -21,6 +21,7 @@ from gradfit.plot.canvas import (
     Measure,
     Models,
     Runs,
+    Style,
     blew_up,
     draw_band,
     finish,
@@ -32,7 +33,7 @@ from gradfit.plot.canvas import (
 from gradfit.studies.compare.results import known_rate
 from gradfit.studies.sweep import Sweep
 
-MOST_RISE = 30  # times the starting cost; a run that blows up leaves the frame there
+_MOST_RISE = 30  # times the starting cost; a run that blows up leaves the frame there
 _DASHES = ("-", "--", "-.", ":")  # one for each batch size
 _MOST_TICKS = 10
 _OUT_OF_FRAME = 1e6  # times the frame's top: stands for the cost of a run that has blown up
@@ -70,14 +71,16 @@ def convergence(
     if theory and not falls_to_zero:
         raise ValueError("theory tells the distance from the answer, so it needs minimum or optimum")
     measure: Measure = "error" if optimum is not None else "cost" if population is None else "excess_risk"
-    runs, chart, in_view = Runs(models), Chart(ax), []
+    runs, chart = Runs(models), Chart(ax)
     ax, curves = chart.ax, [_along(path, minimum, optimum, population) for path in runs.paths]
-    for model, (_, _, cost, _), curve in zip(runs.models, runs.paths, curves, strict=True):
-        in_view.append(curve[cost <= cost[0] + MOST_RISE * abs(cost[0])] if blew_up(model) else curve)
+    in_view = [
+        curve[cost <= cost[0] + _MOST_RISE * abs(cost[0])] if blew_up(model) else curve
+        for model, (_, _, cost, _), curve in zip(runs.models, runs.paths, curves, strict=True)
+    ]
     values, last = np.concatenate(in_view), max(model.steps for model in runs.models)
     low, high = values[values > 0].min(initial=np.inf), values.max()
     is_log = (minimum or values.min() >= 0) and high > 10 * low
-    look: dict[str, Any] = {"lw": 0.8} if runs.is_many else {"marker": "o", "ms": 4, "markevery": [-1]}
+    look: Style = {"lw": 0.8} if runs.is_many else {"marker": "o", "ms": 4, "markevery": [-1]}
     for path, curve, style in zip(runs.paths, curves, runs.styles, strict=True):
         shown = np.clip(curve, low if is_log else -np.inf, 1e30 * abs(high))  # or axes overflow
         ax.plot(path.step, shown, **style, **look)
@@ -145,7 +148,7 @@ def bands(
         draw_band(chart.ax, places, quartiles(values), {"color": color})
         chart.entries.append((label, {"color": color}))
     chart.ax.set_yscale("linear" if any((values <= 0).any() for values in measured.values()) else "log")
-    for label, style in list(chart.entries):
+    for label, style in chart.entries:
         if label in theory:
             chart.draw_theory(places, np.asarray(theory[label], float), style["color"])
     return chart.finish(xlabel, ylabel, [caption, BAND_NOTE])
@@ -160,24 +163,23 @@ def sweep(result: Sweep, *, minimum: float = 0.0, ax: Axes | None = None) -> Fig
     """
     if len(result) == len(result.learning_rates):
         return convergence(result, minimum=minimum, ax=ax)
-    groups, chart, count = result.groups(), Chart(ax), len(result.learning_rates)
-    by_rate = Runs(result)
-    top = MOST_RISE * max(abs(float(path.cost[0]) - minimum) for path in by_rate.paths)
-    curves = [_over_seeds(group, minimum, _OUT_OF_FRAME * top) for group in groups]
+    chart, by_rate = Chart(ax), Runs(result)
+    color_of_rate = list(zip(result.learning_rates, by_rate.colors, strict=False))
+    dash_of_size = list(zip(result.batch_sizes, cycle(_DASHES)))
+    top = _MOST_RISE * max(abs(float(path.cost[0]) - minimum) for path in by_rate.paths)
+    curves = [_over_seeds(group, minimum, _OUT_OF_FRAME * top) for group in result.groups()]
     values = np.concatenate([costs.ravel() for _, costs in curves])
     low = values[values > 0].min(initial=top)
-    for (size, rate), (steps, costs) in zip(product(range(len(result.batch_sizes)), range(count)), curves, strict=True):
-        style = {"color": by_rate.colors[rate], "linestyle": _DASHES[size % len(_DASHES)], "linewidth": 1.0}
-        draw_band(chart.ax, steps, quartiles(costs.clip(min=low)), style)
+    for ((_, dash), (_, color)), (steps, costs) in zip(product(dash_of_size, color_of_rate), curves, strict=True):
+        draw_band(chart.ax, steps, quartiles(costs.clip(min=low)), {"color": color, "linestyle": dash, "linewidth": 1})
     chart.ax.set(yscale="log", ylim=(low / 1.5, 1.5 * values[values <= top].max(initial=low)))
     entries = []
     if by_rate.is_many:
-        chart.ax.figure.colorbar(by_rate.shades, ax=chart.ax, format="%g", pad=0.03).set_label("learning rate")
+        by_rate.add_color_bar(chart.ax)
     else:
-        entries = [(f"rate {result.learning_rates[at]:.4g}", {"color": by_rate.colors[at]}) for at in range(count)]
-    if len(result.batch_sizes) > 1:
-        for at, batch_size in enumerate(result.batch_sizes):
-            entries.append((f"batches of {batch_size:,}", {"color": "0.3", "linestyle": _DASHES[at % len(_DASHES)]}))
+        entries = [(f"rate {rate:.4g}", {"color": color}) for rate, color in color_of_rate]
+    if len(dash_of_size) > 1:
+        entries += [(f"batches of {size:,}", {"color": "0.3", "linestyle": dash}) for size, dash in dash_of_size]
     if entries:
         legend(chart.ax, entries, **({"loc": "best"} if by_rate.is_many else chart.legend_place))
     notes = [BAND_NOTE if len(result.seeds) > 1 else "", f"{sum(map(blew_up, result))} of {len(result)} blew up"]
@@ -192,8 +194,7 @@ def grid(result: Sweep, *, minimum: float = 0.0, ax: Axes | None = None) -> Figu
     >>> grid(runs).axes[0].images[0].get_array().shape
     (2, 2)
     """
-    has_blown_up = np.reshape([blew_up(model) for model in result], result.costs.shape)
-    costs = np.ma.masked_invalid(np.median(np.where(has_blown_up, np.inf, result.costs), axis=2) - minimum)
+    costs = np.ma.masked_invalid(np.median(result.costs, axis=2) - minimum)
     positive = costs.compressed()[costs.compressed() > 0]
     norm = colors.LogNorm(positive.min(), positive.max(), clip=True) if len(positive) else colors.Normalize()
     shown = costs.clip(min=positive.min()) if len(positive) else costs

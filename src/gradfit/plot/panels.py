@@ -16,7 +16,7 @@ from gradfit.data.sources import DataLike
 from gradfit.files import drafting
 from gradfit.model import Model
 from gradfit.plot.bowl import Bowl
-from gradfit.plot.canvas import BLUE, PALETTE, RED, Figure, finish, legend
+from gradfit.plot.canvas import BLUE, LITERAL, PALETTE, RED, Figure, blew_up, finish, legend
 from gradfit.plot.curves import convergence
 from gradfit.plot.points import draw_fit, draw_residuals, heights, read
 from gradfit.studies.path.results import Path
@@ -51,7 +51,7 @@ def overview(
     has_path, targets = model.history is not None, len(model.targets)
     if X is not None and has_path and model.theta.shape == (2,) and model.has_intercept:
         return _descent(model, Bowl(model, X, y, weights=weights, l2=l2, loss=loss))
-    if model.status == "diverged":
+    if blew_up(model):
         return convergence(model)
     shown, data = range(min(targets, _MOST_TARGETS)), None if X is None else read(model, X, y, weights)
     panels = ["fit{}"] if X is None else ["fit{}", "residuals{}"]
@@ -137,7 +137,7 @@ def _draw_slopes(ax: Axes, model: Model, target: int) -> None:
     ax.axvline(0, color=RED, linewidth=1)
     ax.set_ylim(len(slopes) - 0.5, -0.5)
     ax.locator_params("x", nbins=4)
-    ax.set_yticks(range(len(slopes)), model.names[: len(slopes)], parse_math=False, usetex=False)
+    ax.set_yticks(range(len(slopes)), model.names[: len(slopes)], **LITERAL)
     notes = ["± 2 standard errors"] if np.isfinite(stderr).any() else []
     if len(model.coef) > len(slopes):
         notes.append(f"the first {len(slopes)} of {len(model.coef):,}")
@@ -155,17 +155,19 @@ def path(result: Path, *, target: int = 0) -> Figure:
     >>> len(path(gradfit.path(*gradfit.synthetic(50, 3).arrays(), folds=5)).axes)
     2
     """
-    figure = Figure(6.6, 3.8 if result.scores is None else 6.0)
-    axes = figure.subplots(1 if result.scores is None else 2, sharex=True, squeeze=False)[:, 0]
+    height, panels = (3.8, 1) if result.scores is None else (6.0, 2)
+    axes = Figure(6.6, height).subplots(panels, sharex=True, squeeze=False)[:, 0]
     order = np.argsort(result.values)
     values, slopes = result.values[order], np.atleast_3d(result.theta)[order, 1:, target]
     largest = np.argsort(-abs(slopes).max(axis=0), kind="stable")[:_MOST_LINES]
     named, others = largest[: len(PALETTE)], largest[len(PALETTE) :]
     if len(others):
         axes[0].plot(values, slopes[:, others], color="0.75", linewidth=0.6)
+    entries = []
     for index, color in zip(named, PALETTE, strict=False):
         axes[0].plot(values, slopes[:, index], color=color)
-    legend(axes[0], [(result.names[index], {"color": color}) for index, color in zip(named, PALETTE, strict=False)])
+        entries.append((result.names[index], {"color": color}))
+    legend(axes[0], entries)
     if values[0] > 0 or not values.any():
         axes[0].set_xscale("log" if values.any() else "linear")
     else:
@@ -200,8 +202,7 @@ def verify(report: Report) -> Figure:
     if not isinstance(report, Report) or not report.checks:
         raise ValueError("report must be a result of gradfit.verify whose functions returned the right shapes")
     steps, errors, remainders = report.curves
-    figure = Figure(8.4, 3.4)
-    left, right = figure.subplots(1, 2)
+    left, right = Figure(8.4, 3.4).subplots(1, 2)
     styles = dict(zip(errors, [{"color": BLUE, "lw": 3, "alpha": 0.6}, {"color": RED, "lw": 1.2}], strict=False))
     for ax, curves in ((left, errors), (right, remainders)):
         for name, values in curves.items():

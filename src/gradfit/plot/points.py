@@ -99,7 +99,7 @@ def draw_fit(ax: Axes, model: Model, data: PlotData, target: int) -> Figure:
         return finish(ax, f"predicted {name}", f"observed {name}", notes=[data.note])
     _scatter(ax, x, y, data)
     ends, entries = np.array([x.min(), x.max()]), []
-    if model.status != "diverged":
+    if not blew_up(model):
         ax.plot(ends, heights(model.theta[None], target, ends)[0], color=RED, linewidth=2, zorder=3)
         entries.append(("fit" if model.converged else f"step {model.steps:,} ({model.status})", {"color": RED}))
     if model.history is not None and (steps := _draw_earlier_lines(ax, model, model.history, target, ends, y)):
@@ -147,7 +147,7 @@ def _draw_earlier_lines(
 
 
 def _predicted(model: Model, data: PlotData, target: int) -> np.ndarray:
-    if model.status == "diverged":
+    if blew_up(model):
         raise ValueError("this run diverged, so it predicts nothing; plot its convergence instead")
     return data.points.predicted[:, target]
 
@@ -185,9 +185,7 @@ def read(model: Model, X: Any, y: Any, weights: Any, basis: np.ndarray | None = 
             whole = part if whole is None else whole + part
     if points is None:
         raise ValueError("there are no rows to draw")
-    notes = []
-    if used > POINTS:
-        notes.append(f"random {POINTS:,} of {used:,} rows")
+    notes = [f"random {POINTS:,} of {used:,} rows"] if used > POINTS else []
     if dropped:
         notes.append(f"{counted(dropped, 'incomplete row')} left out")
     return PlotData(points, "; ".join(notes), whole)

@@ -90,7 +90,9 @@ def compare(
     contestants = [
         Contestant(name, _options_of(method, shared), repeats, time_limit) for name, method in _named(methods).items()
     ]
-    all_seeds = _listed(seeds, contestants)
+    if seeds is not None and any("seed" in contestant.options for contestant in contestants):
+        raise ValueError("seeds sets the seed of each fit, so leave out seed")
+    all_seeds: Sequence[int | None] = [None] if seeds is None else listed_seeds(seeds)
     if both_forms and not shared.get("compress", True):
         raise ValueError("both_forms times the compressed form too, so leave out compress")
 
@@ -108,8 +110,9 @@ def compare(
         shape, device_name, is_streamed = (best.rows, len(best.coef)), data.device, isinstance(data.X, Synthetic)
         del data, timed, runs, best  # models refer to their rows, which must go before the next are made
 
+    source = "synthetic rows, made during each fit" if is_streamed else "synthetic rows"
     setup = Setup(
-        data="" if population is None else _in_words(population, is_streamed),
+        data="" if population is None else f"{source}; condition {population.condition:g}; noise {population.noise:g}",
         tol=float(Options.of({"tol": shared["tol"], "dtype": shared.get("dtype")}).tolerance()),
         seeds=len(all_seeds),
         repeats=repeats,
@@ -170,19 +173,6 @@ def _options_of(method: Candidate, shared: dict[str, Any]) -> dict[str, Any]:
         options["precondition"] = "none"  # which is all that an optax transformation would get
     Options.of(options)
     return options
-
-
-def _listed(seeds: Any, contestants: list[Contestant]) -> Sequence[int | None]:
-    if seeds is None:
-        return [None]
-    if any("seed" in contestant.options for contestant in contestants):
-        raise ValueError("seeds sets the seed of each fit, so leave out seed")
-    return listed_seeds(seeds)
-
-
-def _in_words(data: Synthetic, is_streamed: bool) -> str:
-    source = "synthetic rows, made during each fit" if is_streamed else "synthetic rows"
-    return f"{source}; condition {data.condition:g}; noise {data.noise:g}"
 
 
 @own_settings()

@@ -10,13 +10,14 @@ import numpy as np
 
 from gradfit.core.result import StatusName
 from gradfit.model import Model
+from gradfit.model.storage import for_json
 from gradfit.text import aligned, counted, number, printable
 
 Ending: TypeAlias = StatusName | Literal["time_limit"]
 Form: TypeAlias = Literal["compressed", "all rows", "direct", "mixed"]  # "mixed" only where the seeds differ
 _TIMING_KEYS = (
     *("method", "form", "precondition", "seconds", "median", "quartiles", "compile_seconds"),
-    *("steps", "error", "memory", "status", "trials"),
+    *("steps", "error", "memory", "status"),
 )
 
 
@@ -161,9 +162,9 @@ class Comparison(Sequence[Timing]):
         return f"preconditioning ({', '.join(others + ['others: none'] * (len(others) < len(ways)))})"
 
     def __repr__(self) -> str:
-        size = f"{self.rows:,} × {self.features:,} on {self.device}"
+        size, *others = self.conditions
         header = [
-            size,
+            f"{size} on {self.device}",
             "form",
             "precondition",
             "median (s)",
@@ -174,16 +175,15 @@ class Comparison(Sequence[Timing]):
             "memory (MB)",
             "status",
         ]
-        notes = [phrase for phrase in self.conditions[1:] if phrase != self._preconditioning]
+        notes = [phrase for phrase in others if phrase != self._preconditioning]
         if any(trial.status == "time_limit" for timing in self for trial in timing.trials):
             notes.append(f"cut off at {self.setup.time_limit:g} s")
         return aligned([header, *map(_table_row, self)]) + "\n" + printable("; ".join(notes))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values for JSON, with None for NaN."""
-        methods = [{name: getattr(timing, name) for name in _TIMING_KEYS} for timing in self]
         whole = {name: value for name, value in vars(self).items() if name != "timings"}
-        return dict(_plain({**whole, "methods": methods}))
+        return dict(for_json({**whole, "setup": self.setup._asdict(), "methods": [*map(_written_timing, self)]}))
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Comparison":
@@ -221,16 +221,9 @@ def _table_row(timing: Timing) -> list[str]:
     ]
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Trace | Trial | Setup):
-        return _plain(value._asdict())
-    if isinstance(value, Mapping):
-        return {name: _plain(each) for name, each in value.items()}
-    if isinstance(value, np.ndarray):
-        return _plain(value.tolist())
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _written_timing(timing: Timing) -> dict[str, Any]:
+    trials = [{**trial._asdict(), "trace": trial.trace._asdict()} for trial in timing.trials]
+    return {**{name: getattr(timing, name) for name in _TIMING_KEYS}, "trials": trials}
 
 
 def _read_number(value: float | None) -> float:

@@ -103,7 +103,7 @@ class Contestant:
         return "compressed" if model and model.is_compressed else "all rows"
 
     def record(self, data: Placed, seed: int | None, runs: list[TimedRun], yardstick: Yardstick) -> None:
-        last, options = runs[-1], Options.of(self.options)
+        last = runs[-1]
         if last.has_diverged:
             runs, path = [], Trace(*np.empty((len(Trace._fields), 0)))
         else:
@@ -118,7 +118,7 @@ class Contestant:
             steps=0 if last.has_diverged else int(path.steps[-1]),
             error=math.nan if last.has_diverged else float(path.error[-1]),
             status=last.model.status if last.model else "time_limit" if last.is_cut_off else "diverged",
-            tol=float(options.tolerance()),
+            tol=float(Options.of(self.options).tolerance()),
             known_rate=known_rate(model) if model else math.nan,
             trace=path,
         )

@@ -95,10 +95,12 @@ def verify(
             raise ValueError("weights, l2 and loss belong to gradfit's cost; put them inside your own")
         data = _as_given(rows, X, y)
         layout = _layout(rows, params, points, options.intercept, has_own_cost=cost is not None)
+        by_hand = None
         if cost is None:
-            reference = ReferenceCost.of_ours(
-                rows.with_weights_in_range(), as_loss(options.loss), Penalty(float(l2)), layout
-            )
+            reweighted, penalty = rows.with_weights_in_range(), Penalty(float(l2))
+            reference = ReferenceCost.of_ours(reweighted, as_loss(options.loss), penalty, layout)
+            if gradient is None and hessian is None and options.is_squared:
+                by_hand = ByHand(reweighted, penalty, layout)
         else:
             reference = _users_reference(cost, *data, layout)
 
@@ -107,7 +109,7 @@ def verify(
         chosen = default_points(columns, layout, rng) if points is None else layout.points(points)
         if cost is not None or points is not None:
             chosen = in_range(chosen, reference, may_move=points is None)
-        has_formulas = cost is None and gradient is None and hessian is None and options.is_squared
+        chosen = chosen.astype(rows.y.dtype)
         examination = Examination(
             checker=checker,
             layout=layout,
@@ -115,13 +117,13 @@ def verify(
             l2=float(l2),
             gradient=gradient and UsersFunction("gradient", gradient, *data, layout),
             hessian=hessian and UsersFunction("Hessian", hessian, *data, layout),
-            by_hand=ByHand(rows.with_weights_in_range(), Penalty(float(l2)), layout) if has_formulas else None,
+            by_hand=by_hand,
         )
         if cost is not None and _broadcasts(reference, layout):
-            report = replace(examination, gradient=None, hessian=None).report(chosen.astype(rows.y.dtype))
+            report = replace(examination, gradient=None, hessian=None).report(chosen)
             return replace(report, diagnosis=broadcast_diagnosis("cost", len(rows)))
         with np.errstate(all="ignore"):  # what is not finite is reported
-            return examination.report(chosen.astype(rows.y.dtype))
+            return examination.report(chosen)
 
 
 def _on_host(rows: Any, dtype: Precision | None) -> Rows:

@@ -5,13 +5,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from gradfit.core.arrays import EPS
 from gradfit.data.moments import means_and_variances, sample
 from gradfit.data.rows import Rows
-from gradfit.studies.verify.functions import ByHand, ParameterLayout, ReferenceCost, UsersFunction
+from gradfit.studies.verify.functions import SINGLE_EPS, ByHand, ParameterLayout, ReferenceCost, UsersFunction, eps_of
 from gradfit.studies.verify.report import Check
 
 _SINGLE = np.dtype(np.float32)
@@ -46,6 +45,19 @@ class Probe(NamedTuple):
         return Probe(*(part[[point]] for part in self))
 
 
+class Along(NamedTuple):
+    """The directions in which a Hessian is compared."""
+
+    directions: np.ndarray
+    names: list[str]
+
+    def products(self, reference: ReferenceCost, points: np.ndarray) -> np.ndarray:
+        """(points, directions × parameters)."""
+        each_point = np.repeat(points, len(self.names), axis=0)
+        each_direction = np.tile(self.directions, (len(points), 1))
+        return reference.hessian_products(each_point, each_direction).reshape(len(points), -1)
+
+
 @dataclass(frozen=True)
 class Checker:
     reference: ReferenceCost
@@ -72,8 +84,7 @@ class Checker:
     def probe(self, points: np.ndarray) -> Probe:
         directions = self.random_directions(len(points)) * (1 + abs(points) / self.scales) / len(self.names) ** 0.5
         moves = self.step * directions
-        costs, gradients = self.reference.at(np.concatenate([points, points + moves, points - moves]))
-        (costs, ahead, behind), (gradients, *sides) = np.split(costs, 3), np.split(gradients, 3)
+        (costs, ahead, behind), (gradients, *sides) = self.reference.at([points, points + moves, points - moves])
         changes = sides[0] - sides[1]
         sensitivity = abs(changes) / (2 * self.step)  # the change in each entry when θ changes by its own size
 
@@ -101,7 +112,7 @@ class Checker:
     def kinks(self, probe: Probe) -> np.ndarray:
         """The points with a jump in the gradient within a step of them. A smooth change would halve with the step."""
         moves = self.step / 2 * probe.directions
-        ahead, behind = np.split(self.reference.at(np.concatenate([probe.points + moves, probe.points - moves]))[1], 2)
+        ahead, behind = self.reference.at([probe.points + moves, probe.points - moves])[1]
         jumps = abs(probe.gradient_changes - 2 * (ahead - behind))
         smooth = _NOISY * abs(probe.gradient_changes) + self.worst_rounding(self.reference.eps) * probe.sizes
         return np.flatnonzero(~(jumps <= smooth).all(axis=1))
@@ -111,11 +122,11 @@ class Checker:
 
     def worst_rounding(self, eps: float) -> float:
         """Of a sum over the rows, relative to its terms. The errors of nearly equal terms add up and don't cancel."""
-        return _FEW_ROUNDINGS * eps + self.rows / 4 * min(eps, _eps(_SINGLE))  # half precision is summed in float32
+        return _FEW_ROUNDINGS * eps + self.rows / 4 * min(eps, SINGLE_EPS)  # half precision is summed in float32
 
     def usual_rounding(self, eps: float) -> float:
         """Errors mostly cancel. Where the worst case would hide a slip of one part in m, allow only for that."""
-        cancelling = _FEW_ROUNDINGS * eps + math.sqrt(self.rows) / 2 * min(eps, _eps(_SINGLE))
+        cancelling = _FEW_ROUNDINGS * eps + math.sqrt(self.rows) / 2 * min(eps, SINGLE_EPS)
         if eps > EPS:
             return cancelling
         return max(cancelling, _FLOAT64_FLOOR, min(self.worst_rounding(eps), _VISIBLE_SLIP / self.rows))
@@ -131,10 +142,9 @@ class Checker:
         worst, entries = probe.at(int(check.excess.argmax())), np.arange(len(self.names))
         while len(entries) > 1:
             halves = np.array_split(entries, 2)
-            masks = np.array([np.isin(np.arange(len(self.names)), half) for half in halves])
-            entries = halves[
-                self._differences(worst, np.where(masks, worst.directions, 0)[None], ["", ""]).excess.argmax()
-            ]
+            masks = [np.isin(np.arange(len(self.names)), half) for half in halves]
+            both = self._differences(worst, np.where(masks, worst.directions, 0)[None], ["", ""])
+            entries = halves[both.excess.argmax()]
         unit = np.eye(1, len(self.names), entries[0]) * self.scales
         located = self._differences(probe, unit[None], [self.names[entries[0]]], self.scales[entries])
         return check if located.ok else located
@@ -143,14 +153,14 @@ class Checker:
         """A failure gets two more hearings, in case it is the function's own rounding."""
 
         def compared(values: np.ndarray, dtype: np.dtype) -> Check:
-            tolerance = self.usual_rounding(max(_eps(dtype), self.reference.eps)) * probe.sizes
+            tolerance = self.usual_rounding(max(eps_of(dtype), self.reference.eps)) * probe.sizes
             return Check(name, values, probe.gradients, tolerance, self.names, dtype.name)
 
         values, dtype = function.gradients(probe.points)
         if (check := compared(values, dtype)).ok:
             return check
         sizes = np.where(probe.sizes > 0, probe.sizes, np.inf)
-        loosest = self.worst_rounding(max(_eps(dtype), _eps(_SINGLE))) * probe.sizes
+        loosest = self.worst_rounding(max(eps_of(dtype), SINGLE_EPS)) * probe.sizes
 
         # First, what 64 bits change is rounding, as far as rounding could go.
         with suppress(ValueError):  # it may insist on its dtype
@@ -176,22 +186,22 @@ class Checker:
         check = compared(values, _SINGLE if dtype == np.float64 and noise.max() > self.worst_rounding(EPS) else dtype)
         return check._replace(tolerance=np.clip(4 * noise[:, None] * probe.sizes, check.tolerance, loosest))
 
-    def hessian_directions(self) -> tuple[np.ndarray, list[str]]:
+    def hessian_directions(self) -> Along:
         if self.goes_entry_by_entry:
-            return np.eye(len(self.names)), self.names
-        return self.random_directions(1), ["a random direction"]
+            return Along(np.eye(len(self.names)), self.names)
+        return Along(self.random_directions(1), ["a random direction"])
 
-    def hessian(self, name: str, values: np.ndarray, dtype: np.dtype, probe: Probe, along: "Along") -> Check:
+    def hessian(self, name: str, values: np.ndarray, dtype: np.dtype, probe: Probe, along: Along) -> Check:
         """`values` holds the Hessian's product with each direction at each point."""
         expected = along.products(self.reference, probe.points)
         curvature = np.median(probe.sensitivities * self.scales, axis=1)[:, None, None]
         sizes = curvature * np.linalg.norm(along.directions / self.scales, axis=1)[:, None] / self.scales
-        rounding = self.worst_rounding(max(_eps(dtype), self.reference.eps))
+        rounding = self.worst_rounding(max(eps_of(dtype), self.reference.eps))
         tolerance = rounding * (abs(expected) + sizes.reshape(expected.shape))
         names = [f"({row}, {column})" for row in along.names for column in self.names]
         return Check(name, values.reshape(expected.shape), expected, tolerance, names, dtype.name)
 
-    def faulty_rows(self, check: Check) -> "Along":
+    def faulty_rows(self, check: Check) -> Along:
         """After a random direction has shown which rows of a Hessian are wrong, the worst of those."""
         excess = check.excess.max(axis=0)
         rows = np.sort(np.argsort(-excess)[: min(_SHOWN_ROWS, (excess > 1).sum())])
@@ -205,23 +215,22 @@ class Checker:
         unit: float | np.ndarray = 1,
         known: np.ndarray | None = None,
     ) -> Check:
-        """Along (points, count, parameters) directions. A point that fails is tried with other steps."""
-        eps, shape = self.reference.eps, (len(probe.points), *directions.shape[1:])
-        directions = np.broadcast_to(directions, shape)
+        """Along (points or 1, count, parameters) directions. A point that fails is tried with other steps."""
+        eps = self.reference.eps
         expected = (directions * probe.gradients[:, None]).sum(axis=2)
         # Kinks within the step, and third derivatives, leave an error of about the step's own size.
         truncation = self.worst_rounding(eps) if self.reference.is_quadratic else 2 * self.step
         allowed = truncation * abs(directions * probe.sensitivities[:, None]).sum(axis=2)
         cost_sizes = abs(probe.costs) + abs(probe.points * probe.sizes).sum(axis=1)
+        rounding = self.worst_rounding(eps) if eps == EPS else self.usual_rounding(eps)
         best = None
         for step in (self.step, *(self.step * other for other in _OTHER_STEPS)):
             if best is None and known is not None:
                 values = known[:, None]
             else:
                 sides = probe.points[:, None] + np.array([step, -step])[:, None, None, None] * directions
-                ahead, behind = self.reference.at(sides.reshape(-1, shape[2]))[0].reshape(2, *shape[:2])
+                ahead, behind = self.reference.at(sides)[0]
                 values = (ahead - behind) / (2 * step)
-            rounding = self.worst_rounding(eps) if eps == EPS else self.usual_rounding(eps)
             tolerance = allowed + rounding * cost_sizes[:, None] / step
             check = Check(
                 "Finite differences against autodiff", values / unit, expected / unit, tolerance / unit, names
@@ -237,30 +246,11 @@ class Checker:
         return check
 
 
-class Along(NamedTuple):
-    """The directions in which a Hessian is compared."""
-
-    directions: np.ndarray
-    names: list[str]
-
-    def products(self, reference: ReferenceCost, points: np.ndarray) -> np.ndarray:
-        """(points, directions × parameters)."""
-        each_point, each_direction = (
-            np.repeat(points, len(self.names), axis=0),
-            np.tile(self.directions, (len(points), 1)),
-        )
-        return reference.hessian_products(each_point, each_direction).reshape(len(points), -1)
-
-
 def had_float32_steps(values: np.ndarray, precise: np.ndarray) -> bool:
     """Whether float64 values change once all is in 64 bits, or have many digits that all end where float32's do."""
     mantissas = np.frexp(values)[0]
     ends_early = (mantissas * 2**24 % 1 == 0).all() and (mantissas * 2**16 % 1 != 0).any()
     return bool(ends_early) or not np.allclose(values, precise, rtol=_SAME_IN_FLOAT64, atol=0, equal_nan=True)
-
-
-def _eps(dtype: np.dtype) -> float:
-    return max(float(jnp.finfo(dtype).eps), EPS)
 
 
 class ColumnSizes(NamedTuple):
@@ -274,10 +264,11 @@ class ColumnSizes(NamedTuple):
     def of(cls, rows: Rows) -> "ColumnSizes":
         mean, variance = means_and_variances(rows)
         size = np.hypot(mean, variance**0.5)
-        if not ((variance > 0) & (variance < np.inf)).all():  # a column is constant, or its squares left the range
-            size = np.where((variance > 0) & (variance < np.inf), size, abs(sample(rows).values).max(axis=0))
+        is_usable = (variance > 0) & (variance < np.inf)
+        if not is_usable.all():  # a column is constant, or its squares left the range
+            size = np.where(is_usable, size, abs(sample(rows).values).max(axis=0))
         size = np.where(size > 0, size, 1)
-        return cls(mean, np.where((variance > 0) & (variance < np.inf), variance**0.5, size), size)
+        return cls(mean, np.where(is_usable, variance**0.5, size), size)
 
 
 def scales(columns: ColumnSizes, layout: ParameterLayout) -> np.ndarray:

@@ -3,18 +3,22 @@
 A cause is named only if the values match what that mistake would give.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
 from gradfit.core.jax_settings import own_settings
 from gradfit.data.rows import Rows
 from gradfit.studies.verify.checks import Along, Checker, Probe, had_float32_steps
-from gradfit.studies.verify.functions import ByHand, ParameterLayout, ReferenceCost, UsersFunction, WrongShapeError
+from gradfit.studies.verify.functions import SINGLE_EPS, ByHand, ParameterLayout, UsersFunction, WrongShapeError
 from gradfit.studies.verify.report import Check, Curves, Report
+
+# Causes, each with the values that it would give, and the factor by which their rounding would grow.
+Suspects: TypeAlias = Iterator[tuple[str, np.ndarray, float]]
 
 _ATTEMPTS = 4  # a point just off one kink may lie on another, but hardly three times over
 _GRADIENT, _HESSIAN = "Your gradient against autodiff", "Your Hessian against autodiff"
@@ -36,18 +40,19 @@ class Examination:
         try:
             report = self._report(points)
         except WrongShapeError as error:
-            report = Report(
-                self._about_shape(error, points), self.layout.names, points, [], [], partial(self._curves, points)
-            )
+            report = self._without_checks(self._about_shape(error, points), points)
         except ValueError:
             if diagnosis := self._about_broadcasting(points):
-                return Report(diagnosis, self.layout.names, points, [], [], partial(self._curves, points))
+                return self._without_checks(diagnosis, points)
             raise
         return report if report.ok else replace(report, diagnosis=self._about_broadcasting(points) or report.diagnosis)
 
+    def _without_checks(self, diagnosis: str, points: np.ndarray) -> Report:
+        return Report(diagnosis, self.layout.names, points, [], [], partial(self._curves, points))
+
     def _report(self, points: np.ndarray) -> Report:
         checker, moved = self.checker, set[int]()
-        along = Along(*checker.hessian_directions())
+        along = checker.hessian_directions()
         for attempt in range(_ATTEMPTS):
             probe = checker.probe(points)
             checks = self._checks(probe, along)
@@ -103,45 +108,27 @@ class Examination:
         failed = next((check for check in checks if not check.ok), None)
         if failed is None:
             return "", checks
-        where = listed(failed.entries, failed.failing(axis=0))
         if not np.isfinite(probe.gradients).all():
-            where = listed(self.layout.names, ~np.isfinite(probe.gradients).all(axis=0))
+            where = _listed(self.layout.names, ~np.isfinite(probe.gradients).all(axis=0))
             return (
                 f"Autodiff of the cost is not finite in {where}; jnp.where passes on a NaN from either branch.",
                 checks,
             )
         if failed.name not in (_GRADIENT, _HESSIAN):
+            where = _listed(failed.entries, failed.failing(axis=0))
             return f"{failed.name} fails in {where}, so look for a wrong custom derivative or a stop_gradient.", checks
 
-        subject, multiplied = "gradient", probe.points[:, None].astype(np.float64)
-        if failed.name == _HESSIAN:
-            if not self.checker.goes_entry_by_entry:
-                rows = self.checker.faulty_rows(failed)
-                if not (located := self._hessian_check(probe, rows)).ok:
-                    along, failed, checks = rows, located, [*checks[:-1], located]
-            subject, multiplied = "Hessian", np.tile(along.directions, (len(probe.points), 1, 1))
-
-        def expected_of(reference: ReferenceCost) -> np.ndarray:
-            return reference.at(probe.points)[1] if subject == "gradient" else along.products(reference, probe.points)
-
-        case = Case(
-            check=failed,
-            subject=subject,
-            layout=self.layout,
-            reference=self.checker.reference,
-            expected_of=expected_of,
-            multiplied=multiplied,
-            l2=self.l2,
-            rows=len(self.rows),
-            total_weight=self.rows.weight,
-        )
-        return case.diagnosis(), checks
+        if failed.name == _HESSIAN and not self.checker.goes_entry_by_entry:
+            rows = self.checker.faulty_rows(failed)
+            if not (located := self._hessian_check(probe, rows)).ok:
+                along, failed, checks = rows, located, [*checks[:-1], located]
+        return Case(self, failed, probe.points, along if failed.name == _HESSIAN else None).diagnosis(), checks
 
     def _about_shape(self, error: WrongShapeError, points: np.ndarray) -> str:
         slopes = np.sort(self.layout.slopes, axis=None)
         if self.layout.intercepts.size and error.values.shape == (len(points), slopes.size):
             probe = self.checker.probe(points)
-            tolerance = self.checker.worst_rounding(float(np.finfo(np.float32).eps)) * probe.sizes[:, slopes]
+            tolerance = self.checker.worst_rounding(SINGLE_EPS) * probe.sizes[:, slopes]
             if Check("", error.values, probe.gradients[:, slopes], tolerance, []).ok:
                 return "Your gradient has no entry for the intercept, which comes first."
         return str(error)
@@ -165,8 +152,8 @@ class Examination:
         gradients = {"autodiff": probe.gradients[0]}
         if self.gradient:
             gradients["your gradient"] = self.gradient.gradients(probe.points)[0][0]
-        moves = np.concatenate([steps, -steps])[:, None] * probe.directions
-        ahead, behind = np.split(checker.reference.at(probe.points + moves)[0], 2)
+        moves = steps[:, None] * probe.directions
+        ahead, behind = checker.reference.at([probe.points + moves, probe.points - moves])[0]
         slopes = {name: gradient @ probe.directions[0] for name, gradient in gradients.items()}
         size = np.linalg.norm(probe.gradients[0] * probe.directions[0]) or 1
         return Curves(
@@ -180,50 +167,51 @@ def broadcast_diagnosis(name: str, rows: int) -> str:
     return f"Your {name} broadcasts y of shape ({rows}, 1) against a vector, to {rows:,} × {rows:,}; use y.ravel()."
 
 
-@dataclass(frozen=True)
 class Case:
-    """A failed check, with what is needed to work out what a mistake would give."""
+    """A failed check of the user's gradient, or of their Hessian `along` some directions, and its possible causes."""
 
-    check: Check
-    subject: str  # "gradient" or "Hessian"
-    layout: ParameterLayout
-    reference: ReferenceCost
-    expected_of: Callable[[ReferenceCost], np.ndarray]
-    multiplied: np.ndarray  # (points, any, parameters): what a ridge penalty multiplies, θ or the directions
-    l2: float
-    rows: int
-    total_weight: float
+    def __init__(self, examination: Examination, check: Check, points: np.ndarray, along: Along | None) -> None:
+        self.check, self.points, self.along = check, points, along
+        self.layout, self.rows, self.l2 = examination.layout, examination.rows, examination.l2
+        self.reference = examination.checker.reference
+        self.subject = "Hessian" if along else "gradient"
+        # The derivatives of ridge penalties of strength 1: they multiply θ, or the directions.
+        multiplied = np.tile(along.directions, (len(points), 1, 1)) if along else points.astype(np.float64)
+        places = np.arange(len(self.layout.names))
+        self.on_slopes, self.on_intercepts, self.on_all = (
+            np.where(np.isin(places, penalised), multiplied, 0).reshape(check.expected.shape)
+            for penalised in (self.layout.slopes, self.layout.intercepts, places)
+        )
 
     def diagnosis(self) -> str:
         check, wrong = self.check, self.check.failing(axis=0)
         if not np.isfinite(check.values).all():
             kind = "NaN" if np.isnan(check.values).any() else "infinite"
-            return f"Your {self.subject} is {kind} in {listed(check.entries, ~np.isfinite(check.values).all(axis=0))}."
+            return f"Your {self.subject} is {kind} in {_listed(check.entries, ~np.isfinite(check.values).all(axis=0))}."
         with np.errstate(all="ignore"):
-            for suspects in (self._whole_factor(), self._our_penalty(), self._others(wrong), self._fitted()):
+            for suspects in (self._factor_or_penalty(), self._others(wrong), self._fitted()):
                 for cause, values, factor in suspects:
                     # Rounding is in proportion to the values as they were worked out.
                     if check._replace(expected=values, tolerance=check.tolerance * abs(factor)).ok:
                         return f"Your {self.subject} {cause}."
-        return f"Your {self.subject} differs from autodiff in {listed(check.entries, wrong)}."
+        return f"Your {self.subject} differs from autodiff in {_listed(check.entries, wrong)}."
 
-    def _whole_factor(self) -> Iterator[tuple[str, np.ndarray, float]]:
-        expected, penalty = self.check.expected, self.l2 * self._on(self.layout.slopes)
+    def _factor_or_penalty(self) -> Suspects:
+        expected, penalty = self.check.expected, self.l2 * self.on_slopes
         yield "has the wrong sign", -expected, 1
         for factor, words in self._factors():
             yield f"is {words}", factor * expected, factor
             yield f"has the wrong sign, and is {words}", -factor * expected, factor
-        for factor, words in self._factors() if self.l2 else ():
-            yield (
-                f"has the right penalty, but the rest is {words}",
-                factor * (expected - penalty) + penalty,
-                max(factor, 1),
-            )
         if self.l2:
+            for factor, words in self._factors():
+                values = factor * (expected - penalty) + penalty
+                yield f"has the right penalty, but the rest is {words}", values, max(factor, 1)
             yield "has the right penalty, but the rest has the wrong sign", 2 * penalty - expected, 1
+            yield "leaves out the penalty", expected - penalty, 1
+            yield "penalises the intercept too, which the cost doesn't", expected + self.l2 * self.on_intercepts, 1
 
     def _factors(self) -> Iterator[tuple[float, str]]:
-        m, weight, targets = self.rows, self.total_weight, self.layout.slopes.shape[1]
+        m, weight, targets = len(self.rows), self.rows.weight, self.layout.slopes.shape[1]
         yield 2, "2 times too large, as if the cost lacked its ½"
         yield 0.5, "½ of what it should be"
         yield m, f"m = {m:,} times too large, as if it summed over the rows in place of averaging"
@@ -241,44 +229,37 @@ class Case:
                 f"1/{targets} of what it should be, as if it averaged over the targets in place of summing",
             )
 
-    def _our_penalty(self) -> Iterator[tuple[str, np.ndarray, float]]:
-        if self.l2:
-            slopes, intercepts = self.l2 * self._on(self.layout.slopes), self.l2 * self._on(self.layout.intercepts)
-            yield "leaves out the penalty", self.check.expected - slopes, 1
-            yield "penalises the intercept too, which the cost doesn't", self.check.expected + intercepts, 1
-
-    def _fitted(self) -> Iterator[tuple[str, np.ndarray, float]]:
+    def _fitted(self) -> Suspects:
         """Causes with a number that is chosen to fit. They come last, as they could more easily fit by chance."""
-        expected, l2 = self.check.expected, self.l2
+        expected, l2, slopes = self.check.expected, self.l2, self.on_slopes
         factor = self._multiple(self.check.values, expected)
         yield f"is {factor:.9g} times the right one", factor * expected, factor
-        slopes, intercepts = self._on(self.layout.slopes), self._on(self.layout.intercepts)
         if l2:
             ratio = 1 + self._multiple(self.check.values - expected, l2 * slopes)
             yield f"has {ratio:.4g} times the right penalty", expected + (ratio - 1) * l2 * slopes, 1
             return
         # The user's own cost may hold a penalty, which shows by the form of the difference.
-        every = self.multiplied.reshape(expected.shape)
         forms = {
             "an L2 penalty on the slopes": slopes,
-            "an L2 penalty on the intercept": intercepts,
-            "an L2 penalty": every,
+            "an L2 penalty on the intercept": self.on_intercepts,
+            "an L2 penalty": self.on_all,
         }
         if self.subject == "gradient":
-            forms |= {"an L1 penalty on the slopes": np.sign(slopes), "an L1 penalty": np.sign(every)}
+            forms |= {"an L1 penalty on the slopes": np.sign(slopes), "an L1 penalty": np.sign(self.on_all)}
         for name, form in forms.items():
             strength = self._multiple(self.check.values - expected, form)
             cause = f"leaves out {name}" if strength < 0 else f"has {name} that the cost doesn't"
             if np.count_nonzero(form) > 2:  # fewer values could fit by chance
                 yield f"{cause}, of strength {abs(strength):.4g}", expected + strength * form, 1
 
-    def _others(self, wrong: np.ndarray) -> Iterator[tuple[str, np.ndarray, float]]:
-        check, (values, expected) = self.check, (self.check.values, self.check.expected)
+    def _others(self, wrong: np.ndarray) -> Suspects:
+        check, values, expected = self.check, self.check.values, self.check.expected
         if unweighted := self.reference.without_weights():
-            yield "ignores the weights", self.expected_of(unweighted), 1
+            found = self.along.products(unweighted, self.points) if self.along else unweighted.at(self.points)[1]
+            yield "ignores the weights", found, 1
         if self.subject == "gradient" and self.layout.intercepts.size:
             yield from self._intercepts()
-        names = listed(check.entries, wrong)
+        names = _listed(check.entries, wrong)
         yield f"has lost {names}: it is 0 there", np.where(wrong, 0, expected), 1
         yield f"has the wrong sign in {names}", np.where(wrong, -expected, expected), 1
         # At a random point the entries all differ, so sorting pairs each with the one that it really is.
@@ -288,8 +269,8 @@ class Case:
             first = f"in the place of {check.entries[places[0]]} it has {check.entries[order[places[0]]]}"
             yield f"has the entries {names} in another order: {first}", values, 1
 
-    def _intercepts(self) -> Iterator[tuple[str, np.ndarray, float]]:
-        points, intercepts = self.multiplied[:, 0], self.layout.intercepts
+    def _intercepts(self) -> Suspects:
+        points, intercepts = self.points.astype(np.float64), self.layout.intercepts
         is_intercept = np.isin(np.arange(points.shape[1]), intercepts)
         # Rows of zeros may then lie on a kink of the loss, where either side's slope is right, and so is their mean.
         sides = [self.reference.at(np.where(is_intercept, side, points))[1] for side in (_HAIR, -_HAIR)]
@@ -305,18 +286,14 @@ class Case:
             if self.check._replace(expected=moved, tolerance=tolerance * growth[:, None]).ok:
                 yield "takes the intercept to be last in theta, but it comes first", self.check.values, 1
 
-    def _on(self, places: np.ndarray) -> np.ndarray:
-        """The derivative of a ridge penalty of strength 1 on these parameters."""
-        is_penalised = np.isin(np.arange(self.multiplied.shape[2]), places)
-        return np.where(is_penalised, self.multiplied, 0).reshape(self.check.expected.shape)
-
     def _multiple(self, values: np.ndarray, form: np.ndarray) -> float:
         """The multiple of `form` that is nearest to the values, in units of the tolerances."""
         tolerance = np.where(self.check.tolerance > 0, self.check.tolerance, np.inf)
-        return float(np.vdot(values / tolerance, form / tolerance) / np.vdot(form / tolerance, form / tolerance))
+        form = form / tolerance
+        return float(np.vdot(values / tolerance, form) / np.vdot(form, form))
 
 
-def listed(names: list[str], chosen: np.ndarray) -> str:
+def _listed(names: list[str], chosen: np.ndarray) -> str:
     (places,) = chosen.nonzero()
     if len(places) == len(names) > _LISTED:
         return "every entry"

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gradfit.core.arrays import EPS
 from gradfit.core.by_hand import gradient_sums, residuals
@@ -32,7 +33,8 @@ from gradfit.solve.host_matrix import HostProducts
 from gradfit.solve.on_rows import problem_of_rows
 
 _INTERCEPT_NAME = re.compile(r"\b(b|b0|bias|intercept|const\w*|offset|theta_?0)\b", re.IGNORECASE)
-LARGE_VALUES = 2**20  # past this many, copying X or evaluating spare points takes longer than a call
+_LARGE_VALUES = 2**20  # past this many, copying X or evaluating spare points takes longer than a call
+SINGLE_EPS = float(np.finfo(np.float32).eps)
 _BATCH, _LARGE_BATCH = 32, 5  # points in each call; one size for all calls, so that it compiles once
 
 
@@ -159,30 +161,29 @@ class _UsersCost:
 class ReferenceCost:
     costs_at: Callable[[jax.Array, Any], jax.Array]
     data: Any
-    batch: int
+    is_large: bool
     is_quadratic: bool = False
     eps: float = EPS  # of the arithmetic, which a user's cost may lower
     host: HostProducts | None = None  # keeps X alive
 
     @classmethod
     def of_ours(cls, rows: Rows, loss: Loss, penalty: Penalty, layout: ParameterLayout) -> "ReferenceCost":
-        is_large, has_intercept = rows.values > LARGE_VALUES, bool(layout.intercepts.size)
+        is_large, has_intercept = rows.values > _LARGE_VALUES, bool(layout.intercepts.size)
         stays = (is_large or is_sparse(rows.X)) and default_device() in cpu_devices()
         host = HostProducts(rows) if stays else None
         problem = jax.device_put(problem_of_rows(rows, penalty, has_intercept, np.float64, host))
         places = np.vstack([layout.intercepts if has_intercept else np.full(rows.y.shape[1], -1), layout.slopes])
-        batch = _LARGE_BATCH if is_large else _BATCH
-        return cls(_OurCost(loss), (problem, places), batch, is_quadratic=loss.is_quadratic, host=host)
+        return cls(_OurCost(loss), (problem, places), is_large, is_quadratic=loss.is_quadratic, host=host)
 
     @classmethod
     def of_users(
         cls, cost: Callable[..., Any], X: np.ndarray, y: np.ndarray, layout: ParameterLayout
     ) -> "ReferenceCost":
-        is_large = X.size + len(layout.names) > LARGE_VALUES // _BATCH
+        is_large = X.size + len(layout.names) > _LARGE_VALUES // _BATCH
         data = jax.device_put((np.asarray(X, np.float64), np.asarray(y, np.float64)))
-        reference = cls(_UsersCost(cost, layout.structure), data, _LARGE_BATCH if is_large else _BATCH)
+        reference = cls(_UsersCost(cost, layout.structure), data, is_large)
         narrows = any(f"new_dtype={name}" in reference.program(layout) for name in ("float32", "float16", "bfloat16"))
-        return replace(reference, eps=float(np.finfo(np.float32).eps)) if narrows else reference
+        return replace(reference, eps=SINGLE_EPS) if narrows else reference
 
     def program(self, layout: ParameterLayout) -> str:
         """The cost's operations, as text."""
@@ -195,18 +196,19 @@ class ReferenceCost:
         problem, places = self.data
         return replace(self, data=(problem._replace(weights=None, total_weight=jnp.float64(len(problem.y))), places))
 
-    def at(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The costs and the gradients."""
-        values, gradients = self._in_batches(_costs_and_gradients, points)
-        return values, gradients
+    def at(self, points: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """The costs and the gradients. The parameters lie along the last axis, after any number of others."""
+        shape = np.shape(points)
+        values, gradients = self._in_batches(_costs_and_gradients, np.reshape(points, (-1, shape[-1])))
+        return values.reshape(shape[:-1]), gradients.reshape(shape)
 
     def hessian_products(self, points: np.ndarray, directions: np.ndarray) -> np.ndarray:
         return self._in_batches(_hessian_products, points, directions)[0]
 
     def _in_batches(self, function: Callable[..., Any], *arrays: np.ndarray) -> list[np.ndarray]:
-        count, results = len(arrays[0]), []
-        for start in range(0, count, self.batch):
-            rows = np.arange(start, start + self.batch).clip(max=count - 1)
+        count, batch, results = len(arrays[0]), _LARGE_BATCH if self.is_large else _BATCH, []
+        for start in range(0, count, batch):
+            rows = np.arange(start, start + batch).clip(max=count - 1)
             results.append(function(self.costs_at, self.data, *(np.float64(array[rows]) for array in arrays)))
         return [np.concatenate(parts, dtype=np.float64)[:count] for parts in zip(*jax.device_get(results), strict=True)]
 
@@ -277,17 +279,19 @@ class UsersFunction:
 
     def _call(self, point: np.ndarray) -> Any:
         """The user's arrays are safe: the function gets copies, or first read-only views where those are large."""
-        theta = self.layout.structure.unflatten(point.astype(self.y.dtype))
+
+        def with_rows(X: Any) -> Any:
+            return self.function(self.layout.structure.unflatten(point.astype(self.y.dtype)), X, self.y.copy())
+
         try:
             with users_settings(), jax.enable_x64(True) if self.in_64_bits else nullcontext():
-                if isinstance(self.X, np.ndarray) and self.X.size > LARGE_VALUES:
+                if isinstance(self.X, np.ndarray) and self.X.size > _LARGE_VALUES:
                     try:
-                        return self.function(theta, _read_only(self.X), self.y.copy())
+                        return with_rows(_read_only(self.X))
                     except ValueError as error:
                         if "read-only" not in str(error):
                             raise
-                        theta = self.layout.structure.unflatten(point.astype(self.y.dtype))
-                return self.function(theta, self.X.copy(), self.y.copy())
+                return with_rows(self.X.copy())
         except Exception as error:
             raise failure(self.name, error, self.layout, self.X, self.y) from error
 
@@ -336,10 +340,14 @@ def failure(name: str, error: Exception, layout: ParameterLayout, X: Any, y: np.
     return ValueError(f"the {name} raised {error!r}; it was given {given}")
 
 
+def eps_of(dtype: np.dtype) -> float:
+    return max(float(jnp.finfo(dtype).eps), EPS)
+
+
 def _dtype(result: Any) -> np.dtype:
     """The coarsest among the leaves."""
     floats = [leaf.dtype for leaf in leaves(result) if jnp.issubdtype(leaf.dtype, jnp.floating)]
-    return max([np.dtype(np.float64), *floats], key=lambda dtype: float(jnp.finfo(dtype).eps))
+    return max([np.dtype(np.float64), *floats], key=eps_of)
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

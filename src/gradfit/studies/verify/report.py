@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradfit.model.storage import for_json
 from gradfit.text import aligned, number, printable
 
 _SHOWN_ENTRIES = 10  # of a failed check, unless the tables are asked for
@@ -57,13 +58,9 @@ class Check(NamedTuple):
     def table(self, most: int | None = None) -> str:
         table = [["", "value", "expected", "difference", "tolerance", "point", ""]]
         for row in self.worst(most):
-            numbers = [
-                number(row["value"], 9),
-                number(row["expected"], 9),
-                f"{abs(row['value'] - row['expected']):.1e}",
-            ]
-            verdict = "ok" if row["ok"] else "MISMATCH"
-            table.append([row["entry"], *numbers, f"{row['tolerance']:.1e}", str(row["point"]), verdict])
+            entry, point, value, expected, tolerance, ok = row.values()
+            numbers = [number(value, 9), number(expected, 9), f"{abs(value - expected):.1e}", f"{tolerance:.1e}"]
+            table.append([entry, *numbers, str(point), "ok" if ok else "MISMATCH"])
         return f"{self.name}, in {self.precision}\n{aligned(table)}"
 
 
@@ -117,15 +114,8 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values for JSON, with None for a number that isn't finite."""
-
-        def plain(row: dict[str, Any]) -> dict[str, Any]:
-            return {
-                key: None if isinstance(value, float) and not np.isfinite(value) else value
-                for key, value in row.items()
-            }
-
         checks = [
-            {"name": c.name, "ok": c.ok, "precision": c.precision, "mismatches": [*map(plain, c.worst(_SHOWN_ENTRIES))]}
+            {"name": c.name, "ok": c.ok, "precision": c.precision, "mismatches": for_json(c.worst(_SHOWN_ENTRIES))}
             for c in self.checks
         ]
         counts = {"parameters": len(self.names), "points": len(self.points)}
