@@ -22,7 +22,7 @@ from gradfit.data.synthetic_data import Synthetic
 from gradfit.errors import RankWarning
 from gradfit.job import opened
 from gradfit.model import Model
-from gradfit.model.when_asked import may_wait, when_asked
+from gradfit.model.fitted import may_wait, when_asked
 from gradfit.options import DEFAULTS, chosen
 from gradfit.routes import routes
 from gradfit.solve import running

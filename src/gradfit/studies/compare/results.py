@@ -1,4 +1,4 @@
-"""What `compare` returns."""
+"""What `compare` returns: the measurements, and the known rates of convergence to set beside them."""
 
 import math
 import statistics
@@ -9,10 +9,16 @@ from typing import Any, Literal, NamedTuple, TypeAlias, overload
 import numpy as np
 
 from gradfit.core.result import StatusName
+from gradfit.model import Model
+from gradfit.model.storage import for_json
 from gradfit.text import aligned, counted, number, printable
 
 Ending: TypeAlias = StatusName | Literal["time_limit"]
 Form: TypeAlias = Literal["compressed", "all rows", "direct", "mixed"]  # "mixed" only where the seeds differ
+_TIMING_KEYS = (
+    *("method", "form", "precondition", "seconds", "median", "quartiles", "compile_seconds"),
+    *("steps", "error", "memory", "status"),
+)
 
 
 class Trace(NamedTuple):
@@ -156,9 +162,9 @@ class Comparison(Sequence[Timing]):
         return f"preconditioning ({', '.join(others + ['others: none'] * (len(others) < len(ways)))})"
 
     def __repr__(self) -> str:
-        size = f"{self.rows:,} × {self.features:,} on {self.device}"
+        size, *others = self.conditions
         header = [
-            size,
+            f"{size} on {self.device}",
             "form",
             "precondition",
             "median (s)",
@@ -169,16 +175,15 @@ class Comparison(Sequence[Timing]):
             "memory (MB)",
             "status",
         ]
-        notes = [phrase for phrase in self.conditions[1:] if phrase != self._preconditioning]
+        notes = [phrase for phrase in others if phrase != self._preconditioning]
         if any(trial.status == "time_limit" for timing in self for trial in timing.trials):
             notes.append(f"cut off at {self.setup.time_limit:g} s")
         return aligned([header, *map(_table_row, self)]) + "\n" + printable("; ".join(notes))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values for JSON, with None for NaN."""
-        methods = [{name: getattr(timing, name) for name in _TIMING_KEYS} for timing in self]
         whole = {name: value for name, value in vars(self).items() if name != "timings"}
-        return dict(_plain({**whole, "methods": methods}))
+        return dict(for_json({**whole, "setup": self.setup._asdict(), "methods": [*map(_written_timing, self)]}))
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "Comparison":
@@ -199,12 +204,6 @@ class Comparison(Sequence[Timing]):
         return comparison
 
 
-_TIMING_KEYS = (
-    *("method", "form", "precondition", "seconds", "median", "quartiles", "compile_seconds"),
-    *("steps", "error", "memory", "status", "trials"),
-)
-
-
 def _table_row(timing: Timing) -> list[str]:
     at_least = "> " if timing.status == "time_limit" else ""
     alike = sum(trial.status == timing.status for trial in timing.trials)
@@ -222,16 +221,9 @@ def _table_row(timing: Timing) -> list[str]:
     ]
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Trace | Trial | Setup):
-        return _plain(value._asdict())
-    if isinstance(value, Mapping):
-        return {name: _plain(each) for name, each in value.items()}
-    if isinstance(value, np.ndarray):
-        return _plain(value.tolist())
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _written_timing(timing: Timing) -> dict[str, Any]:
+    trials = [{**trial._asdict(), "trace": trial.trace._asdict()} for trial in timing.trials]
+    return {**{name: getattr(timing, name) for name in _TIMING_KEYS}, "trials": trials}
 
 
 def _read_number(value: float | None) -> float:
@@ -249,3 +241,32 @@ def _read_trial(values: Mapping[str, Any]) -> Trial:
     numbers = {name: _read_number(values[name]) for name in ("error", "tol", "known_rate")}
     trace = Trace(*(np.array(values["trace"][name], int if name == "steps" else float) for name in Trace._fields))
     return Trial(**{**values, **numbers, "trace": trace})
+
+
+def known_rate(model: Model) -> float:
+    """The factor ρ by which each step shrinks the error in the end, on a quadratic. NaN where none is known.
+
+    It is for the curvature and the constants of this fit.
+    """
+    method, alpha, beta = model.method.split()[-1], model.learning_rate, model.momentum or 0.0
+    if method not in ("gd", "momentum", "nesterov", "cg") or model.curvature is None:
+        return math.nan
+    if model.batch_size or "averaged" in model.method or "proximal" in model.method:
+        return math.nan
+    if method == "cg":  # Chebyshev's bound, which few or clustered eigenvalues beat
+        root = math.sqrt(model.curvature[1] / model.curvature[0])
+        return (root - 1) / (root + 1)
+    if alpha is None:  # a schedule
+        return math.nan
+    return max(_along(alpha * eigenvalue, beta, looks_ahead=method == "nesterov") for eigenvalue in model.curvature)
+
+
+def steps_to(tol: float, rate: float) -> float:
+    """The k at which ρᵏ = tol. NaN if there is none."""
+    return math.log(tol) / math.log(rate) if 0 < rate < 1 and tol > 0 else math.nan
+
+
+def _along(step: float, beta: float, looks_ahead: bool) -> float:
+    """Along an eigenvector, where `step` is αλ, the error obeys eₖ₊₁ = a·eₖ − b·eₖ₋₁. Plain descent has β = 0."""
+    a, b = ((1 + beta) * (1 - step), beta * (1 - step)) if looks_ahead else (1 + beta - step, beta)
+    return float(abs(np.roots([1, -a, b])).max())

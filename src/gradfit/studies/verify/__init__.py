@@ -90,10 +90,12 @@ def verify(
             raise ValueError("weights, l2 and loss belong to gradfit's cost; put them inside your own")
         data = _as_given(rows, X, y)
         layout = _layout(rows, params, points, options.intercept, has_own_cost=cost is not None)
+        by_hand = None
         if cost is None:
-            reference = Reference.of_ours(
-                rows.with_weights_in_range(), as_loss(options.loss), Penalty(float(l2)), layout
-            )
+            reweighted, penalty = rows.with_weights_in_range(), Penalty(float(l2))
+            reference = ReferenceCost.of_ours(reweighted, as_loss(options.loss), penalty, layout)
+            if gradient is None and hessian is None and options.is_squared:
+                by_hand = ByHand(reweighted, penalty, layout)
         else:
             reference = _users_reference(cost, *data, layout)
 
@@ -102,7 +104,7 @@ def verify(
         chosen = default_points(columns, layout, rng) if points is None else layout.points(points)
         if cost is not None or points is not None:
             chosen = in_range(chosen, reference, may_move=points is None)
-        has_formulas = cost is None and gradient is None and hessian is None and options.is_squared
+        chosen = chosen.astype(rows.y.dtype)
         examination = Examination(
             checker=checker,
             layout=layout,
@@ -110,13 +112,13 @@ def verify(
             l2=float(l2),
             gradient=gradient and UsersFunction("gradient", gradient, *data, layout),
             hessian=hessian and UsersFunction("Hessian", hessian, *data, layout),
-            by_hand=ByHand(rows.with_weights_in_range(), Penalty(float(l2)), layout) if has_formulas else None,
+            by_hand=by_hand,
         )
         if cost is not None and _broadcasts(reference, layout):
-            report = replace(examination, gradient=None, hessian=None).report(chosen.astype(rows.y.dtype))
+            report = replace(examination, gradient=None, hessian=None).report(chosen)
             return replace(report, diagnosis=broadcast_diagnosis("cost", len(rows)))
         with np.errstate(all="ignore"):  # what is not finite is reported
-            return examination.report(chosen.astype(rows.y.dtype))
+            return examination.report(chosen)
 
 
 def _on_host(rows: Any, dtype: Precision | None) -> Rows:
@@ -136,14 +138,14 @@ def _as_given(rows: Rows, X: Any, y: Any) -> tuple[Any, np.ndarray]:
     return rows.X[:, 0] if is_vector else rows.X, np.asarray(rows.y if is_matrix else rows.y[:, 0])
 
 
-def _layout(rows: Rows, params: Any, points: Any, intercept: bool, has_own_cost: bool) -> Layout:
+def _layout(rows: Rows, params: Any, points: Any, intercept: bool, has_own_cost: bool) -> ParameterLayout:
     n, targets = rows.features, rows.y.shape[1]
     if params is None:
-        layout = Layout.of_theta(rows.schema or Schema.unnamed(n, targets), intercept)
+        layout = ParameterLayout.of_theta(rows.schema or Schema.unnamed(n, targets), intercept)
         if not has_own_cost or points is None or targets > 1 or np.shape(points)[-1:] == (len(layout.names),):
             return layout
         params = np.zeros(np.shape(points)[-1:])  # a cost with parameters of its own
-    layout = Layout.of_params(params, n, targets, intercept)
+    layout = ParameterLayout.of_params(params, n, targets, intercept)
     if not has_own_cost and not layout.slopes.size:
         wanted = f"an intercept and {n:,} slopes" if intercept else f"{n:,} slopes"
         raise ValueError(
@@ -152,13 +154,13 @@ def _layout(rows: Rows, params: Any, points: Any, intercept: bool, has_own_cost:
     return layout
 
 
-def _users_reference(cost: Callable[..., Any], X: Any, y: np.ndarray, layout: Layout) -> Reference:
+def _users_reference(cost: Callable[..., Any], X: Any, y: np.ndarray, layout: ParameterLayout) -> ReferenceCost:
     if is_sparse(X):
         raise ValueError(
             f"a cost of your own needs a dense X, and this one would have over {MAX_DENSE_VALUES:,} values"
         )
     try:
-        return Reference.of_users(cost, X, y, layout)
+        return ReferenceCost.of_users(cost, X, y, layout)
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError):
         raise ValueError("cost must be a JAX function that can be traced: use jax.numpy in place of numpy") from None
     except NotOneNumberError:
@@ -167,7 +169,7 @@ def _users_reference(cost: Callable[..., Any], X: Any, y: np.ndarray, layout: La
         raise failure("cost", error, layout, X, y) from error
 
 
-def _broadcasts(reference: Reference, layout: Layout) -> bool:
+def _broadcasts(reference: ReferenceCost, layout: ParameterLayout) -> bool:
     """Whether the user's cost makes an m × m array just because y has the shape (m, 1)."""
     X, y = reference.data
     square = f"{len(y)},{len(y)}]"
