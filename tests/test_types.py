@@ -21,7 +21,7 @@ from gradfit.core.preconditioner import PreconditionName
 from gradfit.core.sampling import SamplingName
 from gradfit.core.task import StopName
 from gradfit.data.sources import Missing
-from gradfit.data.tables.reading import READING_OPTIONS
+from gradfit.data.tables.arguments import READING_OPTIONS
 from gradfit.model.summary import RobustKind
 from gradfit.option_checks import DIRECT
 from gradfit.options import DEFAULTS

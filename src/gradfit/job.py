@@ -26,8 +26,8 @@ from gradfit.data.tables import Reading
 from gradfit.errors import EmptyTableError
 from gradfit.limits import check_factor_size
 from gradfit.model.evidence import Evidence, Saved
+from gradfit.model.fitted import when_asked
 from gradfit.model.model import Model
-from gradfit.model.when_asked import when_asked
 from gradfit.options import Options, chosen
 from gradfit.routes import access, measuring_route, refuse_one_pass
 from gradfit.solve import running

@@ -231,8 +231,8 @@ def run_predict(arguments: argparse.Namespace) -> int:
     import numpy as np
 
     from gradfit.data.schema import Schema
-    from gradfit.data.tables.prediction import read_as_written
-    from gradfit.data.tables.reading import Reading
+    from gradfit.data.tables.arguments import Reading
+    from gradfit.data.tables.table import read_as_written
 
     check_outputs([arguments.output], [arguments.model, *arguments.files])
     model, missing, options = gradfit.load(arguments.model), 0, given(arguments, ("unseen", "encoding", "sheet"))

@@ -21,9 +21,8 @@ from gradfit.data.schema import Column, Schema
 from gradfit.data.streams import Stream
 from gradfit.data.synthetic_data import Synthetic
 from gradfit.data.tables import Table, is_table
+from gradfit.data.tables.arguments import USUAL_READING, Reading, holds_numbers, is_series, separate_names
 from gradfit.data.tables.cells import label
-from gradfit.data.tables.reading import USUAL_READING, Reading
-from gradfit.data.tables.series import holds_numbers, is_series, separate_names
 
 Columns: TypeAlias = str | int | Sequence[str | int]
 Missing: TypeAlias = Literal["drop", "raise"]

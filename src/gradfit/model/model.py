@@ -21,14 +21,12 @@ from gradfit.data.other_rows import r_squared
 from gradfit.data.rows import as_numbers
 from gradfit.data.sources import DataLike, Given
 from gradfit.data.tables import is_table, read_features
-from gradfit.data.tables.prediction import Unseen
-from gradfit.data.tables.reading import Reading
-from gradfit.data.tables.series import for_prediction, is_series
+from gradfit.data.tables.arguments import Reading, for_prediction, is_series
+from gradfit.data.tables.table import Unseen
 from gradfit.model import storage
 from gradfit.model.evidence import Saved
 from gradfit.model.fitted import Fitted
-from gradfit.model.inference import prediction_margin, standard_errors, summarize
-from gradfit.model.summary import RobustKind, Summary
+from gradfit.model.summary import RobustKind, Summary, prediction_margin, standard_errors, summarize
 from gradfit.programs import compiled
 
 

@@ -14,10 +14,9 @@ from gradfit.core.jax_settings import own_settings
 from gradfit.data.compressed import Compressed
 from gradfit.data.compression import compress_chunk
 from gradfit.data.rows import Rows
-from gradfit.data.sources import DataLike, Source
+from gradfit.data.sources import DataLike, Given
 from gradfit.data.tables import is_table
-from gradfit.data.tables.reading import Reading
-from gradfit.data.tables.series import is_series
+from gradfit.data.tables.arguments import Reading, is_series
 from gradfit.model import Model
 from gradfit.plot.canvas import BLUE, RED, Figure, blew_up, finish, legend
 from gradfit.text import counted
@@ -165,7 +164,7 @@ def read(model: Model, X: Any, y: Any, weights: Any, basis: np.ndarray | None = 
     """A uniform sample of the rows. With a basis for the slopes, all of them are also compressed in it."""
     if model.schema and is_series(X) and len(model.schema.features) == 1:
         X = X.to_frame(model.schema.features[0].name)  # as in `predict`, its own name doesn't matter
-    source = Source(X, y, weights, missing="drop", like=model.schema)
+    source = Given(X, y, weights, missing="drop", like=model.schema)
     if is_table(X):  # as the fit read it
         source = replace(source, reading=Reading.of(model.checkpoint.arguments if model.checkpoint else {}))
     data = source.open()

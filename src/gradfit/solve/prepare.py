@@ -22,7 +22,7 @@ from gradfit.data.compressed import Compressed
 from gradfit.data.compression import compress_by_cholesky, compress_by_qr
 from gradfit.data.devices import cpu_devices, default_device
 from gradfit.data.moments import column_spreads, means_and_variances, second_moments
-from gradfit.data.other_rows import in_columns
+from gradfit.data.other_rows import Fingerprint, in_columns
 from gradfit.data.passes import Source
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.data.schema import Schema

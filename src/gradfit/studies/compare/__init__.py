@@ -15,6 +15,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradfit.core.checks import check_choice, check_count, check_names, check_number
+from gradfit.core.inputs import without_a_copy
+from gradfit.core.jax_settings import own_settings
 from gradfit.core.methods import Optimizer
 from gradfit.core.seeds import listed_seeds
 from gradfit.data.devices import cpu_devices, default_device, find_device
@@ -25,9 +27,6 @@ from gradfit.data.tables import READING_OPTIONS
 from gradfit.fitting import fit
 from gradfit.option_checks import DIRECT
 from gradfit.options import DEFAULTS, MethodName, Options
-from gradfit.studies.compare.contestant import Contestant
-from gradfit.studies.compare.machine import describe_machine
-from gradfit.studies.compare.placing import Placed, place
 from gradfit.studies.compare.results import Comparison, Setup
 from gradfit.studies.compare.runs import Contestant, Placed, TimedRun, Yardstick
 from gradfit.studies.keywords import FitOptions

@@ -20,6 +20,7 @@ from gradfit.errors import ConvergenceWarning, DivergenceError, RankWarning
 from gradfit.fitting import fit
 from gradfit.model import Model
 from gradfit.model.evidence import Evidence
+from gradfit.option_checks import DIRECT
 from gradfit.options import Options
 from gradfit.solve.driver import WATCHER, Watcher
 from gradfit.studies.compare.results import Form, Timing, Trace, Trial, known_rate
@@ -97,7 +98,7 @@ class Contestant:
         return runs
 
     def form(self, data: Placed, run: TimedRun) -> Form:
-        if Options.of(self.options).is_direct:
+        if self.options.get("method") in DIRECT:
             return "direct"
         model = self._model(data, run)
         return "compressed" if model and model.is_compressed else "all rows"

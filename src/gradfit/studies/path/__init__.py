@@ -19,7 +19,7 @@ from gradfit.data.rows import Rows
 from gradfit.data.schema import Schema
 from gradfit.data.sources import Data, DataLike, compressed_parts, merged
 from gradfit.data.streams import Stream, in_background
-from gradfit.data.tables.reading import READING_OPTIONS, as_names
+from gradfit.data.tables.arguments import READING_OPTIONS, as_names
 from gradfit.errors import ConvergenceWarning
 from gradfit.errors import EmptyTableError as EmptyTableError
 from gradfit.job import as_given, from_every_host

@@ -18,15 +18,19 @@ from gradfit.data.rows import Rows, is_sparse
 from gradfit.data.schema import Schema
 from gradfit.data.sources import Columns, DataLike, Given, Missing
 from gradfit.data.tables import is_table
-from gradfit.data.tables.reading import Reading
+from gradfit.data.tables.arguments import Reading
 from gradfit.limits import MAX_DENSE_VALUES
 from gradfit.options import Options
-from gradfit.studies.verify.checks import Checker
-from gradfit.studies.verify.examination import Examination, broadcast_diagnosis
-from gradfit.studies.verify.functions import ByHand, UsersFunction, failure
-from gradfit.studies.verify.layout import Layout
-from gradfit.studies.verify.points import ColumnSizes, default_points, in_range, scales
-from gradfit.studies.verify.reference import NotOneNumberError, Reference
+from gradfit.studies.verify.checks import Checker, ColumnSizes, default_points, in_range, scales
+from gradfit.studies.verify.diagnosis import Examination, broadcast_diagnosis
+from gradfit.studies.verify.functions import (
+    ByHand,
+    NotOneNumberError,
+    ParameterLayout,
+    ReferenceCost,
+    UsersFunction,
+    failure,
+)
 from gradfit.studies.verify.report import Report
 
 
