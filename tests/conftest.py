@@ -34,7 +34,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def afresh(monkeypatch):
     """For a test that patches what is compiled, or counts compilations. It neither uses nor leaves a program."""
-    from gradfit import programs
+    from gradfit.support import programs
 
     monkeypatch.setenv("GRADFIT_CACHE", "0")
     monkeypatch.setattr(programs, "_program", lru_cache(programs.MAX_PROGRAMS)(programs._Program))

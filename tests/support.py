@@ -8,7 +8,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from gradfit import disk_cache, programs
+from gradfit.support import disk_cache, programs
 
 t = np.arange(100.0)
 s = t % 7

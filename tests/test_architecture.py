@@ -1,24 +1,27 @@
 import ast
 import graphlib
+import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import gradfit
+from gradfit.options import Options
 
 SOURCE = Path(gradfit.__file__).parent
 LAYERS = [
-    {"errors", "limits", "text", "files", "progress", "example", "programs", "disk_cache", "linalg", "protocols"},
+    {"errors", "example", "linalg"},
     {"core"},
-    {"penalties"},
-    {"options", "option_checks"},
+    {"support"},
+    {"methods", "spec"},
     {"data"},
     {"solve"},
-    {"pure"},
-    {"model"},
-    {"resuming"},
+    {"options"},
+    {"routes", "agreement"},
+    {"traced", "model"},
     {"job"},
-    {"messages", "working_set"},
+    {"messages"},
     {"fitting"},
     {"studies"},
     {"plot", "sklearn"},
@@ -57,13 +60,52 @@ def test_no_modules_import_each_other_in_a_circle():
         module: {name if name in paths else name.rpartition(".")[0] for name in imports(path)}
         for module, path in paths.items()
     }
-    assert "gradfit.model.summary" in needs["gradfit.model.model"]
+    assert "gradfit.core.stopping" in needs["gradfit.core.loop"]
     graphlib.TopologicalSorter(needs).prepare()  # raises a CycleError that lists the circle
 
 
-def test_the_core_is_pure():
-    used = {name.split(".")[0] for path in (SOURCE / "core").glob("*.py") for name in imports(path)}
-    assert used.isdisjoint({"warnings", "os", "sys", "time", "threading", "scipy"})
+def test_the_core_is_pure_and_imports_only_linear_algebra():
+    used = {name for path in (SOURCE / "core").glob("*.py") for name in imports(path)}
+    assert {name.split(".")[1] for name in used if name.startswith("gradfit.")} == {"core", "linalg"}
+    assert {name.split(".")[0] for name in used}.isdisjoint({"warnings", "os", "sys", "time", "threading", "scipy"})
+
+
+def test_only_the_routing_file_reads_the_users_wishes():
+    """Beyond routes.py, nobody gets at its predicates, and `Options` has none of its own."""
+    assert [path.name for path in SOURCE.rglob("*.py") if "_Wishes" in path.read_text("utf-8")] == ["routes.py"]
+    methods = [name for name, value in vars(Options).items() if hasattr(value, "__get__") and name[0] != "_"]
+    assert methods == ["of", "parts"]
+
+
+def test_no_solver_knows_the_options_or_asks_what_kind_of_data_it_has():
+    for path in (SOURCE / "solve").rglob("*.py"):
+        assert not re.search(r"\bOptions\b|isinstance\([^)]*\b(Rows|Stream|Compressed)\b", path.read_text("utf-8")), (
+            path
+        )
+
+
+def test_solvers_reach_no_table_reader_and_the_rest_use_its_one_door():
+    for path in SOURCE.rglob("*.py"):
+        depths = {name.count(".") for name in imports(path) if name.startswith("gradfit.data.tables")}
+        assert "tables" in path.parts or depths <= (set() if "solve" in path.parts else {3}), path
+
+
+def test_each_class_name_has_one_meaning():
+    nodes = (node for path in SOURCE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text("utf-8"))))
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_a_warm_default_fit_enters_no_more_files_than_it_needs():
+    entered = set()
+    gradfit.fit([1, 2, 3], [1, 2, 4])
+    sys.setprofile(lambda frame, *_: entered.add(Path(frame.f_code.co_filename)))
+    try:
+        gradfit.fit([1, 2, 3], [1, 2, 4])
+    finally:
+        sys.setprofile(None)
+    own = sorted(str(path.relative_to(SOURCE)) for path in entered if SOURCE in path.parents)
+    assert len(own) <= 38, " ".join(own)
 
 
 def test_a_fit_loads_no_plotting_file_or_scikit_learn_module():

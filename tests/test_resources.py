@@ -13,7 +13,7 @@ import pytest
 from support import distance, lstsq_theta, no_compilation, problem
 
 import gradfit
-from gradfit import programs
+from gradfit.support import programs
 
 MAPS = Path("/proc/self/maps")
 

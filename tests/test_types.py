@@ -13,20 +13,18 @@ import pytest
 
 import gradfit
 from gradfit.cli import models as model_commands
-from gradfit.core.batches import CountName
-from gradfit.core.checks import Precision
 from gradfit.core.losses import LossName
 from gradfit.core.methods import METHODS, DescentName
-from gradfit.core.preconditioner import PreconditionName
-from gradfit.core.sampling import SamplingName
 from gradfit.core.task import StopName
-from gradfit.data.sources import Missing
+from gradfit.data.given import Missing
 from gradfit.data.tables.arguments import READING_OPTIONS
+from gradfit.linalg.preconditioner import PreconditionName
+from gradfit.methods.batches import CountName, SamplingName
 from gradfit.model.summary import RobustKind
-from gradfit.option_checks import DIRECT
-from gradfit.options import DEFAULTS
+from gradfit.options import DEFAULTS, DIRECT
 from gradfit.sklearn import Regressor
-from gradfit.studies.keywords import FitOptions
+from gradfit.studies import FitOptions
+from gradfit.support.checks import Precision
 
 ROOT = Path(__file__).parent.parent
 CORRECT = """

@@ -11,12 +11,10 @@ if TYPE_CHECKING:  # a checker that saw `__getattr__` would accept any name
     from gradfit import plot as plot
     from gradfit import sklearn as sklearn
     from gradfit.core.history import History as History
-    from gradfit.core.losses import huber as huber
-    from gradfit.core.losses import quantile as quantile
     from gradfit.core.result import Result as Result
     from gradfit.core.result import Status as Status
     from gradfit.data.compressed import Compressed as Compressed
-    from gradfit.data.sources import compress as compress
+    from gradfit.data.given import compress as compress
     from gradfit.data.synthetic_data import Synthetic as Synthetic
     from gradfit.data.synthetic_data import synthetic as synthetic
     from gradfit.fitting import fit as fit
@@ -24,35 +22,36 @@ if TYPE_CHECKING:  # a checker that saw `__getattr__` would accept any name
     from gradfit.model import Prediction as Prediction
     from gradfit.model import Summary as Summary
     from gradfit.model import load as load
-    from gradfit.pure import cost as cost
-    from gradfit.pure import descend as descend
-    from gradfit.pure import hypothesis as hypothesis
+    from gradfit.spec import huber as huber
+    from gradfit.spec import quantile as quantile
     from gradfit.studies.compare import compare as compare
     from gradfit.studies.compare.results import Comparison as Comparison
     from gradfit.studies.compare.results import Timing as Timing
+    from gradfit.studies.path import Path as Path
     from gradfit.studies.path import path as path
-    from gradfit.studies.path.results import Path as Path
     from gradfit.studies.sweep import Sweep as Sweep
     from gradfit.studies.sweep import sweep as sweep
     from gradfit.studies.verify import verify as verify
     from gradfit.studies.verify.report import Report as Report
+    from gradfit.traced import cost as cost
+    from gradfit.traced import descend as descend
+    from gradfit.traced import hypothesis as hypothesis
 else:
     # Names load on first use, so that `gradfit --help` doesn't wait for JAX.
     _EXPORTS = {
         "core.history": ["History"],
-        "core.losses": ["huber", "quantile"],
+        "spec": ["huber", "quantile"],
         "core.result": ["Result", "Status"],
         "data.compressed": ["Compressed"],
-        "data.sources": ["compress"],
+        "data.given": ["compress"],
         "data.synthetic_data": ["Synthetic", "synthetic"],
         "fitting": ["fit"],
         "model": ["Model", "Prediction", "Summary", "load"],
-        "pure": ["cost", "descend", "hypothesis"],
+        "traced": ["cost", "descend", "hypothesis"],
         "studies.compare": ["compare"],
         "studies.compare.results": ["Comparison", "Timing"],
         "studies.verify.report": ["Report"],
-        "studies.path": ["path"],
-        "studies.path.results": ["Path"],
+        "studies.path": ["Path", "path"],
         "studies.sweep": ["Sweep", "sweep"],
         "studies.verify": ["verify"],
     }

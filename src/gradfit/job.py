@@ -9,32 +9,30 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gradfit.core.arrays import as_step
-from gradfit.core.checkpoint import Checkpoint
 from gradfit.core.history import joined
-from gradfit.core.jax_settings import own_settings
 from gradfit.core.objective import Place
 from gradfit.data.compressed import Compressed
 from gradfit.data.devices import cpu_device, find_device, on_device
-from gradfit.data.passes import Source
+from gradfit.data.given import Given, compressed_parts, merged
 from gradfit.data.rows import Rows, refuse_tracers
 from gradfit.data.schema import Omissions
-from gradfit.data.sources import Given, compressed_parts, merged
+from gradfit.data.source import Source
 from gradfit.data.streams import Stream
 from gradfit.data.synthetic_data import Synthetic
 from gradfit.data.tables import Reading
-from gradfit.errors import EmptyTableError
-from gradfit.limits import check_factor_size
+from gradfit.errors import EmptyTableError, check_factor_size
+from gradfit.linalg import as_step
 from gradfit.model.evidence import Evidence, Saved
 from gradfit.model.fitted import when_asked
 from gradfit.model.model import Model
 from gradfit.options import Options, chosen
 from gradfit.routes import access, measuring_route, refuse_one_pass
-from gradfit.solve import running
-from gradfit.solve.plan import Controls, Plan, Spec
+from gradfit.solve import Checkpoint, Controls, Plan, running
 from gradfit.solve.prepare import outline
 from gradfit.solve.running import Solution, finalised
-from gradfit.working_set import widened
+from gradfit.solve.working_set import widened
+from gradfit.spec import Spec
+from gradfit.support.jax_settings import own_settings
 
 
 class Job(NamedTuple):
@@ -174,8 +172,8 @@ def from_every_host(
     X: Any, parts: Iterator[Any], arguments: Mapping[str, Any], kind: type = Compressed, **of_a_path: Any
 ) -> Any:
     """The parts must be lazy, so that every kind of bad input reaches the other processes."""
+    from gradfit.agreement import described
     from gradfit.data import hosts
-    from gradfit.data.agreement import described
 
     def checked() -> Iterator[Any]:
         options = Options.of(arguments)

@@ -6,28 +6,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradfit.core.averaging import Averaged
-from gradfit.core.batches import Batches
-from gradfit.core.factor import CORRECTABLE_ERROR, uncorrected_error
-from gradfit.core.interior import InteriorPoint
+from gradfit.core.curvature import at_a_resistant_fit, at_zero
 from gradfit.core.losses import WITH_NO_SCALE, as_loss
 from gradfit.core.methods import METHODS, Method, UsersOptax
-from gradfit.core.preconditioner import PreconditionName
-from gradfit.core.proximal import PROXIMAL_METHODS
-from gradfit.core.sampling import Sampler, usual_batch
-from gradfit.core.start import at_a_resistant_fit, at_zero
 from gradfit.core.stopping import default_tol
-from gradfit.data.passes import Shape
-from gradfit.limits import MAX_FALLBACK_COLUMNS
-from gradfit.option_checks import DIRECT, IN_BATCHES
-from gradfit.options import Options
-from gradfit.penalties import is_given
+from gradfit.data.source import Shape
+from gradfit.errors import MAX_FALLBACK_COLUMNS
+from gradfit.linalg.factor import CORRECTABLE_ERROR, uncorrected_error
+from gradfit.linalg.preconditioner import PreconditionName
+from gradfit.methods.batches import Averaged, Batches, Sampler, usual_batch
+from gradfit.methods.interior import InteriorPoint
+from gradfit.methods.proximal import PROXIMAL_METHODS
+from gradfit.options import DIRECT, IN_BATCHES, Options
+from gradfit.solve import COMPRESSED_STEPS, MOST_STEPS, FormName, Route
 from gradfit.solve.arriving import as_rows_arrive
 from gradfit.solve.matrix_free import expected_steps
-from gradfit.solve.plan import COMPRESSED_STEPS, MOST_STEPS, FormName, Route, Spec
 from gradfit.solve.robust import in_passes, with_no_scale
 from gradfit.solve.running import in_the_loop
-from gradfit.working_set import by_working_set
+from gradfit.solve.working_set import by_working_set
+from gradfit.spec import Spec, is_given
 
 FREE_FACTOR_COLUMNS = 64  # up to here a factor costs little more than the pass that checks the rows
 FLOAT32_COLUMNS = 200  # from here float32 products save more than the passes that correct them cost

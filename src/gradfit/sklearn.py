@@ -10,23 +10,21 @@ from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import assert_all_finite, check_is_fitted, validate_data
 
-from gradfit.core.batches import CountName
-from gradfit.core.checks import Precision
 from gradfit.core.losses import LossFunction, LossName
 from gradfit.core.methods import Optimizer, Schedule
-from gradfit.core.preconditioner import PreconditionName
-from gradfit.core.sampling import SamplingName
-from gradfit.core.seeds import Seed
 from gradfit.core.task import StopName
 from gradfit.data.devices import Device
+from gradfit.data.given import DataLike, ValidationLike
 from gradfit.data.rows import Rows, as_rows
 from gradfit.data.schema import Column, Schema
-from gradfit.data.sources import DataLike, ValidationLike
 from gradfit.data.tables import label
 from gradfit.fitting import fit
+from gradfit.linalg.preconditioner import PreconditionName
+from gradfit.methods.batches import CountName, SamplingName
 from gradfit.options import MethodName
-from gradfit.penalties import Bounds, PerSlope
-from gradfit.solve.plan import Theta0
+from gradfit.solve import Theta0
+from gradfit.spec import Bounds, PerSlope
+from gradfit.support.checks import Precision, Seed
 
 
 class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):

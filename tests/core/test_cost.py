@@ -8,9 +8,9 @@ from support import problem, z
 
 import gradfit
 from gradfit import example
-from gradfit.core import by_hand
-from gradfit.core.doubled import Doubled, Sliced
-from gradfit.core.sampling import Sampler, permutation
+from gradfit.data.residuals import gradient_sums, residuals
+from gradfit.linalg.doubled import Doubled, Sliced
+from gradfit.methods.batches import Sampler, permutation
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +32,7 @@ def test_autodiff_gives_the_textbook_gradient():
 
 def test_autodiff_agrees_with_the_hand_derived_formulas_under_weights_and_a_penalty():
     (X, y), theta, weights = problem(), np.array([0.5, -1, 2, 3]), np.linspace(0, 2, 200)[:, None]
-    first, rest = by_hand.gradient_sums(by_hand.residuals(theta[:, None], X, y[:, None]), X, weights)
+    first, rest = gradient_sums(residuals(theta[:, None], X, y[:, None]), X, weights)
     expected = np.append(first, rest) / weights.sum() + 0.3 * np.append(0, theta[1:])
     np.testing.assert_allclose(jax.grad(gradfit.cost)(theta, X, y, weights, 0.3), expected, rtol=1e-13)
     hessian = jax.hessian(gradfit.cost)(theta, X, y, weights, 0.3)

@@ -10,13 +10,13 @@ from support import distance, exact_theta, problem
 
 import gradfit
 from gradfit.core import loop, methods, stopping
-from gradfit.core.jax_settings import own_settings
-from gradfit.data.passes import Source
 from gradfit.data.rows import as_rows
+from gradfit.data.source import Source
 from gradfit.options import Options
 from gradfit.routes import routes
-from gradfit.solve.plan import Plan
+from gradfit.solve import Plan
 from gradfit.solve.prepare import as_task, prepare
+from gradfit.support.jax_settings import own_settings
 
 X, y = problem()
 

@@ -13,11 +13,11 @@ from support import calls, compilations, distance, lstsq_theta, problem
 
 import gradfit
 from gradfit import routes
-from gradfit.core import matrices
-from gradfit.core.jax_settings import own_settings
 from gradfit.data import blocks
 from gradfit.data.rows import as_rows
+from gradfit.linalg import matrices
 from gradfit.solve import prepare
+from gradfit.support.jax_settings import own_settings
 
 pytestmark = pytest.mark.processes
 

@@ -8,8 +8,8 @@ from support import distance, lstsq_theta, problem
 
 import gradfit
 from gradfit import example, routes
-from gradfit.core import matrices
 from gradfit.data import blocks
+from gradfit.linalg import matrices
 
 pytestmark = pytest.mark.processes
 

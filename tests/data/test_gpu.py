@@ -14,7 +14,7 @@ from support import calls, distance, exact_theta, lstsq_theta, problem
 import gradfit
 from gradfit import routes
 from gradfit.cli import main
-from gradfit.data import compression, devices, synthetic_data
+from gradfit.data import compressed, devices, synthetic_data
 from gradfit.solve import running
 
 HAS_GPU = devices.default_device() not in devices.cpu_devices()
@@ -60,7 +60,7 @@ class TestWithAGpu:
         assert (places["_over_a_shard"], places["advance"]) == ({GPU}, {devices.cpu_device() or GPU})
 
     def test_a_wide_factor_and_its_steps_stay_on_the_gpu(self, monkeypatch):
-        for module in (compression, running):
+        for module in (compressed, running):
             monkeypatch.setattr(module, "MOST_HOST_COLUMNS", 2)
         data = on_gpu(X, y)
         with calls() as made:

@@ -14,7 +14,7 @@ import pytest
 
 from gradfit.data.schema import Batch, Column
 from gradfit.data.tables import Reading, Table, is_table, read_features
-from gradfit.limits import MAX_LEVELS
+from gradfit.errors import MAX_LEVELS
 
 pd = pytest.importorskip("pandas")
 pl = pytest.importorskip("polars")

@@ -191,7 +191,7 @@ def test_too_many_columns_are_refused_before_memory_grows():
 
 
 def test_a_sum_of_compressed_data_has_the_column_limit(monkeypatch):
-    monkeypatch.setattr("gradfit.limits.MAX_COLUMNS", 10)
+    monkeypatch.setattr("gradfit.errors.MAX_COLUMNS", 10)
     part = gradfit.compress(np.eye(4, 20), t[:4])
     with pytest.raises(ValueError, match="20 columns are too many"):
         part + part

@@ -13,8 +13,7 @@ from gradfit.core.cost import costs
 from gradfit.core.penalty import Penalty
 from gradfit.data.rows import as_rows
 from gradfit.solve import matrix_free
-from gradfit.solve.host_matrix import HostProducts
-from gradfit.solve.on_rows import problem_of_rows
+from gradfit.solve.on_rows import HostProducts, problem_of_rows
 
 ROWS, COLUMNS = 3000, 60
 

@@ -12,9 +12,9 @@ from sklearn.linear_model import SGDRegressor
 from support import distance, lstsq_theta, problem
 
 import gradfit
-from gradfit.core.matrices import Borrowed, as_dense
-from gradfit.core.sampling import Sampler
 from gradfit.data import streams
+from gradfit.linalg.matrices import Borrowed, as_dense
+from gradfit.methods.batches import Sampler
 
 X, y = problem(rows=50)
 WEIGHTS = np.linspace(0.5, 2, 50)

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from gradfit.cli import bench, models, verify
 from gradfit.errors import DivergenceError
-from gradfit.text import printable
+from gradfit.support.output import printable
 
 # The docstring of the function that runs a command is its help.
 _COMMANDS = {

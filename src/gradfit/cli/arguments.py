@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from gradfit.files import drafting, writable
+from gradfit.support.output import drafting, writable
 
 TABLE_OPTIONS = ("target", "features", "weights", "missing", "categorical", "exclude", "na", "encoding", "sheet")
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import gradfit
 from gradfit.cli.arguments import check_outputs, count, given, image_path, save_image
-from gradfit.files import replacing
+from gradfit.support.output import replacing
 
 if TYPE_CHECKING:
     from gradfit.studies.compare.results import Comparison

@@ -21,8 +21,7 @@ from gradfit.cli.arguments import (
     save_image,
 )
 from gradfit.example import RECIPE, X, Y
-from gradfit.files import replacing
-from gradfit.text import aligned, counted, for_a_spreadsheet, printable
+from gradfit.support.output import aligned, counted, for_a_spreadsheet, printable, replacing
 
 _ROBUST_KINDS = ("HC0", "HC1", "HC2", "HC3")
 _FOLDS = 5
@@ -231,8 +230,7 @@ def run_predict(arguments: argparse.Namespace) -> int:
     import numpy as np
 
     from gradfit.data.schema import Schema
-    from gradfit.data.tables.arguments import Reading
-    from gradfit.data.tables.table import read_as_written
+    from gradfit.data.tables import Reading, read_as_written
 
     check_outputs([arguments.output], [arguments.model, *arguments.files])
     model, missing, options = gradfit.load(arguments.model), 0, given(arguments, ("unseen", "encoding", "sheet"))

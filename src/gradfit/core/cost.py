@@ -1,19 +1,12 @@
-"""The hypothesis and the cost. The descent's derivatives are `jax.grad` of `costs`, but see solve/host_matrix.py."""
+"""The hypothesis and the cost. The descent's derivatives are `jax.grad` of `costs`, but see solve/on_rows.py."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-from gradfit.core.arrays import Array, Scalar
 from gradfit.core.losses import SQUARED, Loss
 from gradfit.core.penalty import Penalty
-
-
-class Matrix(Protocol):
-    """All that the cost asks of X. Arrays, sparse matrices and matrices left in host memory can all do it."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def __matmul__(self, slopes: Array, /) -> Array: ...
+from gradfit.linalg import Array, Scalar, namespace
+from gradfit.linalg.factor import Factor
+from gradfit.linalg.matrices import Matrix
 
 
 class Problem(NamedTuple):
@@ -45,3 +38,11 @@ def total_cost(theta: Array, problem: Problem, loss: Loss = SQUARED) -> Array:
 def residual_scale(theta: Array, problem: Problem, loss: Loss) -> Array:
     """Huber's σ, for each target."""
     return loss.scale(predictions(theta, problem.X, problem.ones) - problem.y, problem.weights, problem.total_weight)
+
+
+def compressed_problem(factor: Factor, penalty: Penalty, intercept: Scalar) -> Problem:
+    """A few rows that have the same cost as all of them."""
+    xp, n = namespace(factor.triangle), factor.features
+    rows = xp.concatenate([factor.mean[None], factor.triangle])
+    ones = xp.eye(len(rows), 1, dtype=rows.dtype) * intercept
+    return Problem(X=rows[:, :n], y=rows[:, n:], ones=ones, weights=None, total_weight=1.0, penalty=penalty)

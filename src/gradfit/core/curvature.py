@@ -1,21 +1,62 @@
-"""The Hessian's extreme eigenvalues, from which the methods take their rates."""
+"""What a descent takes from the cost before its first step: where to start, and the Hessian's extreme eigenvalues."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
-from gradfit.core.arrays import Array, Scalar, epsilon, namespace, reciprocal
-from gradfit.core.losses import SQUARED
-from gradfit.core.newton import hessian_product
-from gradfit.core.objective import Objective
-from gradfit.core.preconditioner import Precondition, Preconditioner
-from gradfit.core.seeds import fixed_normals
-from gradfit.core.start import at_a_resistant_fit, at_zero
+from gradfit.core.cost import predictions, total_cost
+from gradfit.core.losses import SQUARED, Huber, Loss
+from gradfit.core.objective import Objective, hessian_product
+from gradfit.linalg import Array, Scalar, absolute, epsilon, fixed_normals, namespace, reciprocal, typical_size
+from gradfit.linalg.preconditioner import Precondition, Preconditioner
 
+Start: TypeAlias = Callable[[Objective], Array]
+
+_MOST_STEPS = 100  # each shrinks the residuals by a steady factor, so this many cross any range of sizes
+_SETTLED = 0.01  # of the typical residual: a start need be no nearer
 _SCALE_MARGIN = 1.5
 _POWER_STEPS = 40  # these bring the estimate within a few per cent, from below
 _POWER_MARGIN = 1.05  # and this covers the rest
+
+
+def at_zero(objective: Objective) -> Array:
+    parameters = objective.coordinates.basis.shape[-1] + 1
+    return jnp.zeros((parameters, len(objective.unit)), objective.unit.dtype)
+
+
+def at_the_mean(objective: Objective) -> Array:
+    """Slopes of zero, and the mean of y as the intercept."""
+    problem = objective.problem
+    weights = 1 if problem.weights is None else problem.weights
+    mean = (problem.ones * weights * problem.y).sum(axis=0) / problem.total_weight
+    return jnp.asarray(at_zero(objective)).at[0].set(mean)
+
+
+def at_a_resistant_fit(objective: Objective) -> Array:
+    """A rough fit that outliers don't move. A bounded loss is flat far from the data, so it can't start at zero.
+
+    From the least-squares fit, take Newton steps on a Huber loss whose threshold is the typical residual.
+    """
+    problem, preconditioner = objective.problem, objective.preconditioner
+
+    def step_from(theta: Array, threshold: Array) -> Array:
+        loss = Loss(Huber(threshold))
+        return preconditioner.newton_step(jax.grad(total_cost)(theta, problem, loss))
+
+    def improve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        theta, count, _ = state
+        threshold = typical_size(predictions(theta, problem.X, problem.ones) - problem.y, problem.weights)
+        threshold = jnp.where(jnp.isfinite(threshold), threshold, 0)  # every residual is zero
+        step = step_from(theta, threshold)
+        moved = typical_size(predictions(step, problem.X, problem.ones), problem.weights)
+        return theta - step, count + 1, (jnp.isfinite(moved) & (moved > _SETTLED * threshold)).any()
+
+    least_squares = -step_from(objective.coordinates.theta(at_zero(objective)), absolute(problem.y).max())
+    state: tuple[Array, Array, Array] = (least_squares, jnp.int32(0), jnp.array(True))
+    theta = jax.lax.while_loop(lambda state: state[2] & (state[1] < _MOST_STEPS), improve, state)[0]
+    return preconditioner.phi(theta, objective.coordinates)
 
 
 class Curvature(NamedTuple):

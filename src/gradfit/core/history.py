@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradfit.core.arrays import Array
+from gradfit.linalg import Array
 
 
 class History(NamedTuple):

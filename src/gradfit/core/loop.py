@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from gradfit.core import history, stopping
-from gradfit.core.arrays import Array
 from gradfit.core.history import History
 from gradfit.core.methods import Tuning
 from gradfit.core.objective import Objective, Point
 from gradfit.core.result import DIVERGED, RUNNING, Result, Status
 from gradfit.core.stopping import Verdict
 from gradfit.core.task import ALL_ROWS, Recipe, Settings, Task
+from gradfit.linalg import Array
 
 
 class State(NamedTuple):

@@ -7,8 +7,7 @@ from typing import Any, Literal, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from gradfit.core.arrays import Array, Scalar, epsilon, namespace
-from gradfit.core.checks import check_number
+from gradfit.linalg import Array, Scalar, epsilon, namespace
 
 LossName: TypeAlias = Literal["squared", "huber", "absolute"]
 LossFunction: TypeAlias = Callable[[jax.Array], jax.Array]
@@ -119,25 +118,6 @@ LOSSES = {
 WITH_NO_SCALE = Pinball(HUBER_THRESHOLD, HUBER_THRESHOLD)  # what is left of "huber" when σ is 0
 
 
-def huber(threshold: float) -> Huber:
-    """The Huber loss with a fixed threshold, in y's units. `loss="huber"` estimates one instead.
-
-    >>> huber(1.0)(jnp.array([0.5, 3.0])).tolist()
-    [0.125, 2.5]
-    """
-    return Huber(_checked("threshold", threshold, lambda value: value > 0, "a positive number"))
-
-
-def quantile(q: float) -> Pinball:
-    """The loss whose fit lies above this share of the rows: q·(y − h) where y is higher, and (1 − q)·(h − y) elsewhere.
-
-    >>> quantile(0.75)(jnp.array([-4.0, 4.0])).tolist()
-    [3.0, 1.0]
-    """
-    q = _checked("q", q, lambda value: 0 < value < 1, "between 0 and 1")
-    return Pinball(over=1 - q, under=q)
-
-
 def as_loss(given: LossName | LossFunction) -> Loss:
     if callable(given):
         return Loss(given, is_convex=True) if isinstance(given, Huber | Pinball) else Loss(Function(given))
@@ -147,10 +127,3 @@ def as_loss(given: LossName | LossFunction) -> Loss:
             f"loss must be {names}, huber(threshold), quantile(q) or a JAX function of the residuals, not {given!r}"
         )
     return LOSSES[given]
-
-
-def _checked(name: str, value: float, allows: Callable[[float], bool], wanted: str) -> float:
-    if value is None or isinstance(value, jax.core.Tracer):
-        raise ValueError(f"{name} must be {wanted}, and not traced; for a traced one, write the loss as a function")
-    check_number(name, value, allows, wanted)
-    return float(value)

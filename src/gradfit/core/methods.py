@@ -1,22 +1,23 @@
 """The ways to take a step. To add one, write a `Method` and name it in `METHODS`."""
 
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
+import jax
 import jax.numpy as jnp
 
-from gradfit.core.arrays import Array, next_count, reciprocal
-from gradfit.core.curvature import Curvature
+from gradfit.core.curvature import Curvature, Start, at_the_mean, at_zero
 from gradfit.core.losses import Function
 from gradfit.core.objective import Objective, Point
-from gradfit.core.optax_update import optax, schedule_free_part, updated
-from gradfit.core.start import Start, at_the_mean, at_zero
+from gradfit.linalg import Array, next_count, reciprocal
 
 DescentName: TypeAlias = Literal["auto", "gd", "momentum", "nesterov", "cg", "adam", "lbfgs", "sgd", "svrg"]
 Schedule: TypeAlias = Callable[[Any], Any]  # the step's number → the learning rate
 
 _ADAM_RATE = 0.1  # Adam steps about this far, and preconditioning puts the answer about 1 away
+_KNOWN_NEEDS = (("value", "grad", "value_fn"), ("value", "obj_fn"), ("grad_fn",))
 
 
 class Optimizer(Protocol):
@@ -239,3 +240,44 @@ METHODS: dict[str, type[Method]] = {
     "sgd": GradientDescent,  # in batches
     "svrg": GradientDescent,  # in batches whose gradients are corrected
 }
+
+
+# A transformation doesn't say which arguments it takes, and some refuse any others. So each list is tried in turn.
+
+
+def optax() -> Any:
+    """Imported at its first use, since that takes a tenth of a short script's time."""
+    return importlib.import_module("optax")
+
+
+def schedule_free_part(state: Any) -> Any:
+    """None if it has none."""
+
+    def is_one(part: Any) -> bool:
+        return isinstance(part, optax().contrib.ScheduleFreeState)
+
+    return next(filter(is_one, jax.tree.leaves(state, is_one)), None)
+
+
+def updated(transformation: Any, objective: Objective, point: Point, state: Any) -> tuple[Array, Any]:
+    def cost(phi: Array) -> Array:
+        return objective.costs(phi).sum()
+
+    extras = {
+        "value": point.costs.sum(),
+        "grad": point.gradient,
+        "value_fn": cost,
+        "obj_fn": cost,
+        "grad_fn": lambda phi, _: objective.at(phi).gradient,
+    }
+    update, failures = optax().with_extra_args_support(transformation).update, []
+    for names in _KNOWN_NEEDS:
+        try:
+            updates, state = update(point.gradient, state, point.phi, **{name: extras[name] for name in names})
+            return jnp.asarray(optax().apply_updates(point.phi, updates)), state
+        except (TypeError, ValueError, AttributeError) as failure:
+            failures.append(failure)
+    raise ValueError(
+        "this optax transformation needs more than gradfit gives: theta as one array, the gradient, the cost, and "
+        f"functions for both. optax.lookahead, for one, needs two sets of parameters. It said: {failures[0]}"
+    ) from failures[0]

@@ -2,26 +2,33 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradfit.core import newton
-from gradfit.core.arrays import Array, Scalar, epsilon, plain_norms, power_of_two_above
-from gradfit.core.coordinates import Coordinates
-from gradfit.core.cost import Problem, costs, residual_scale
-from gradfit.core.error import relative_error
-from gradfit.core.losses import Loss
-from gradfit.core.matrices import as_dense
+from gradfit.core.cost import Problem, costs, residual_scale, total_cost
+from gradfit.core.losses import SQUARED, Loss
 from gradfit.core.penalty import Kinks
-from gradfit.core.preconditioner import Precondition, Preconditioner
-from gradfit.core.sampling import Extent
-from gradfit.core.typical import typical_value
+from gradfit.linalg import (
+    Array,
+    Scalar,
+    absolute,
+    epsilon,
+    fixed_normals,
+    plain_norms,
+    power_of_two_above,
+    reciprocal,
+    typical_value,
+)
+from gradfit.linalg.matrices import as_dense
+from gradfit.linalg.preconditioner import Coordinates, Precondition, Preconditioner, relative_error
 
 _VERGE = 0.75  # a power of eps: the rounding in a pull, which the free columns magnify
 _SCALES_IN_A_COST = 100  # the cost is about σ, unless σ has vanished or outliers are wild
+_SOLVED = 0.01  # of the right-hand side: a larger remainder means that H is too flat to solve with
 
 
 class Point(NamedTuple):
@@ -42,7 +49,7 @@ class Pool(NamedTuple):
 
     rows: Problem
     place: Place = Place()
-    extent: Extent | None = None  # left out, none of the rows is padding
+    extent: Any = None  # left out, none of the rows is padding
 
 
 @dataclass(frozen=True)
@@ -167,7 +174,7 @@ class Objective:
         return (self.kinks.is_free(point.phi) | (pull >= -(epsilon(pull) ** _VERGE) * terms))[1:]
 
     def hessian_product(self, phi: Array) -> Callable[[Array], Array]:
-        product = newton.hessian_product(self.problem, self.loss, self.coordinates.theta(phi))
+        product = hessian_product(self.problem, self.loss, self.coordinates.theta(phi))
         return lambda direction: self.coordinates.gradient(product(self.coordinates.theta(direction)))
 
     def on(self, rows: Problem) -> "Objective":
@@ -191,7 +198,7 @@ class Objective:
         preconditioner = self.preconditioner
         theta, whitened = self.coordinates.theta(phi), preconditioner.whiten(gradient, self.coordinates)
         if exactly and not self.loss.is_quadratic:
-            step = newton.step_to_minimum(self.problem, self.loss, theta, whitened, preconditioner)
+            step = step_to_minimum(self.problem, self.loss, theta, whitened, preconditioner)
         else:
             step = preconditioner.whitened.theta(whitened)
         if self.may_be_flat and self.precondition != "whiten":
@@ -245,3 +252,45 @@ class Objective:
     def cost(self, costs: Array) -> Array:
         """The sum over the targets, in the user's units."""
         return (costs * self.unit * self.unit).sum()
+
+
+def hessian_product(problem: Problem, loss: Loss, theta: Array) -> Callable[[Array], Array]:
+    if loss.is_quadratic and hasattr(problem.X, "hessian_product"):  # the same map, at one read of X instead of two
+        return partial(problem.X.hessian_product, problem)
+    return jax.linearize(partial(jax.grad(total_cost), problem=problem, loss=loss), theta)[1]
+
+
+def solve_with_hessian(
+    product: Callable[[Array], Array], whitened_gradient: Array, preconditioner: Preconditioner
+) -> Array:
+    """By conjugate gradients in whitened coordinates. Infinite if that fails."""
+    whitened = preconditioner.whitened
+
+    def whitened_product(phi: Array) -> Array:
+        return whitened.gradient(product(whitened.theta(phi)))
+
+    size = absolute(whitened_gradient).max(axis=0)
+    wanted = whitened_gradient * reciprocal(size)
+    solution, _ = jax.scipy.sparse.linalg.cg(whitened_product, wanted, tol=epsilon(size) ** 0.75)
+    is_solved = absolute(whitened_product(solution) - wanted).max() < _SOLVED
+    return jnp.where(is_solved, whitened.theta(solution * size), jnp.inf)
+
+
+def step_to_minimum(
+    problem: Problem, loss: Loss, theta: Array, whitened_gradient: Array, preconditioner: Preconditioner
+) -> Array:
+    """Infinite unless θ is near a minimum. On a plateau or a saddle the gradient is zero too."""
+    product = hessian_product(problem, loss, theta)
+    step = solve_with_hessian(product, whitened_gradient, preconditioner)
+    if loss.is_convex:
+        return step
+
+    def if_upward(direction: Array) -> Array:
+        curved = product(direction)
+        return jnp.where((direction * curved).sum(axis=0) < 0, jnp.nan, curved)
+
+    # Conjugate gradients solve for a random right-hand side, meeting only upward curves, just at a minimum.
+    whitened = preconditioner.whitened
+    direction = whitened.theta(fixed_normals(whitened_gradient))
+    probe = whitened.gradient(hessian_product(problem, SQUARED, theta)(direction))
+    return jnp.where(jnp.isfinite(solve_with_hessian(if_upward, probe, preconditioner)).all(), step, jnp.inf)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gradfit.core.arrays import Array, Scalar, absolute, namespace
+from gradfit.linalg import Array, Scalar, absolute, namespace
 
 
 class Kinks(NamedTuple):

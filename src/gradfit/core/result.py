@@ -6,8 +6,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 import jax
 import numpy as np
 
-from gradfit.core.arrays import Array
 from gradfit.core.history import History
+from gradfit.linalg import Array
+from gradfit.linalg.preconditioner import Face
 
 StatusName: TypeAlias = Literal["running", "converged", "max_steps", "cost_change", "stalled", "diverged", "validation"]
 NAMES: tuple[StatusName, ...] = get_args(StatusName)
@@ -46,14 +47,6 @@ class Status:
         if isinstance(self.code, jax.core.Tracer):
             return f"Status({self.code})"
         return str(np.take(NAMES, np.asarray(self.code)))
-
-
-class Face(NamedTuple):
-    """Where the cost has kinks, what the parameters that can still move are like."""
-
-    undetermined: Array  # (n + 1,)
-    amplification: Array
-    rounding: Array  # relative, in the gradient; 0 if it counts for no more than without kinks
 
 
 class Result(NamedTuple):

@@ -1,4 +1,4 @@
-"""When a run ends, and why. `judge` is the only place where one can."""
+"""When a run ends, and why. `judge` decides in the loop, and `finalise` has the last word on every result."""
 
 from typing import Any, NamedTuple
 
@@ -7,18 +7,59 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from gradfit.core import validation
-from gradfit.core.arrays import Array, Scalar, absolute
 from gradfit.core.methods import Tuning
 from gradfit.core.objective import Objective, Point
-from gradfit.core.result import CONVERGED, COST_CHANGE, DIVERGED, MAX_STEPS, RUNNING, STALLED, VALIDATION
+from gradfit.core.result import (
+    CONVERGED,
+    COST_CHANGE,
+    DIVERGED,
+    MAX_STEPS,
+    RUNNING,
+    STALLED,
+    VALIDATION,
+    Result,
+    Status,
+)
 from gradfit.core.task import Recipe, Settings, StopName
+from gradfit.linalg import Array, Scalar, absolute, namespace
 
+_VALIDATION_PATIENCE = 20  # moves without a fall, plus half of those that came before the last fall
 GAIN = 0.99  # an error that falls below this share of its best is progress, and not rounding
 CRAWL = 1e-11  # of the cost: a run can creep along a corner of a loss by less than this for ever
 BLOWN_UP = 1e3  # times the first cost: enough to show in a plot, and more than a stable run ends with
 HOPELESS = 1e6  # an adaptive method may come back from BLOWN_UP, so mid-run its cost must pass this
 STEADY_RISE = 30  # and must have risen at this many steps in a row, which an oscillation doesn't
+
+
+class Best(NamedTuple):
+    """For early stopping: the point with the least cost on other rows."""
+
+    phi: Array
+    cost: Array  # on the validation rows
+    step: Array
+    last_fall: Array  # the move at which that cost last fell by more than `tol` of itself
+    idle: Array  # the steps that were no move
+
+
+def _no_best(phi: Array) -> Best:
+    return Best(
+        phi, cost=jnp.full((), jnp.inf, phi.dtype), step=jnp.int32(0), last_fall=jnp.int32(0), idle=jnp.int32(0)
+    )
+
+
+def _with_candidate(best: Best, phi: Array, cost: Array, step: Array, tol: Array, is_idle: Array | bool) -> Best:
+    is_better = cost < best.cost
+    return Best(
+        phi=jnp.where(is_better, phi, best.phi),
+        cost=jnp.where(is_better, cost, best.cost),
+        step=jnp.where(is_better, step, best.step),
+        last_fall=jnp.where(cost + tol * jnp.abs(cost) < best.cost, step - best.idle, best.last_fall),
+        idle=best.idle + is_idle,
+    )
+
+
+def _has_stopped_falling(best: Best, step: Array) -> Array:
+    return step - best.idle - best.last_fall >= _VALIDATION_PATIENCE + best.last_fall // 2
 
 
 class Verdict(NamedTuple):
@@ -32,7 +73,7 @@ class Verdict(NamedTuple):
     last_gain: Array  # the step at which the cost or the error last improved
     rises: Array  # of the cost, in a row
     cost_change: Array  # in the last step that moved
-    best: validation.Best | None  # with stop="validation"
+    best: Best | None  # with stop="validation"
 
 
 def default_tol(dtype: DTypeLike) -> float:
@@ -51,7 +92,7 @@ def before_the_start(phi: Array, stop: StopName) -> Verdict:
         last_gain=zero,
         rises=zero,
         cost_change=jnp.zeros_like(infinity),
-        best=validation.none_yet(phi) if stop == "validation" else None,
+        best=_no_best(phi) if stop == "validation" else None,
     )
 
 
@@ -112,8 +153,8 @@ def judge(
 
     has_peaked: Array | bool = False
     if before.best is not None and (held_out := objective.validation_cost(point.phi)) is not None:
-        best = validation.updated(before.best, point.phi, held_out, step, tol, is_idle)
-        verdict, has_peaked = verdict._replace(best=best), (tol > 0) & validation.has_stopped_falling(best, step)
+        best = _with_candidate(before.best, point.phi, held_out, step, tol, is_idle)
+        verdict, has_peaked = verdict._replace(best=best), (tol > 0) & _has_stopped_falling(best, step)
 
     status = jnp.int32(RUNNING)
     for holds, ending in (  # a later ending overrides an earlier one
@@ -168,3 +209,14 @@ def _has_diverged(
     usual = jnp.maximum(verdict.first_cost, (objective.preconditioner.y_scale**2).sum())
     is_hopeless = (cost > HOPELESS * usual) & (verdict.rises >= STEADY_RISE)
     return overflowed | is_hopeless | (exhausted & (cost > BLOWN_UP * usual))
+
+
+def finalise(result: Result, floor: Scalar, tol: Scalar) -> Result:
+    """A run that reached its own optimum has converged only if rounding, the `floor`, left that near the true one."""
+    xp = namespace(result.theta)
+    code = xp.where(
+        xp.isfinite(result.theta).all(), result.status.code, DIVERGED
+    )  # it may overflow in the user's units
+    error = xp.where(code == DIVERGED, result.error, xp.maximum(result.error, xp.where(xp.isnan(floor), xp.inf, floor)))
+    code = xp.where((code == CONVERGED) & ~(error < tol), STALLED, code)
+    return result._replace(error=error, status=Status(code))

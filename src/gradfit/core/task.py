@@ -3,15 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from gradfit.core.arrays import Array, Scalar, namespace
 from gradfit.core.cost import Problem
-from gradfit.core.curvature import Curvature, measure
+from gradfit.core.curvature import Curvature, Start, measure
 from gradfit.core.losses import Loss
 from gradfit.core.methods import Method, Tuning
 from gradfit.core.objective import Objective, Point, Pool
-from gradfit.core.preconditioner import Precondition, Preconditioner
-from gradfit.core.start import Start
-from gradfit.core.typical import typical_deviation
+from gradfit.linalg import Array, Scalar, namespace, typical_deviation
+from gradfit.linalg.preconditioner import Precondition, Preconditioner
 
 StopName: TypeAlias = Literal["error", "cost_change", "validation"]
 

@@ -17,11 +17,11 @@ import jax
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from gradfit.core.arrays import Array, namespace
-from gradfit.core.jax_settings import own_settings
 from gradfit.data.devices import bands, in_turns, lies_in_place
 from gradfit.data.rows import Rows, is_sparse
-from gradfit.programs import compiled
+from gradfit.linalg import Array, namespace
+from gradfit.support.jax_settings import own_settings
+from gradfit.support.programs import compiled
 
 Kernel: TypeAlias = Callable[..., Any]
 Combine: TypeAlias = Callable[[Any, Any], Any]

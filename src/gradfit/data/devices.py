@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from gradfit.core.arrays import Array
-from gradfit.core.jax_settings import own_settings
-from gradfit.programs import compiled
+from gradfit.linalg import Array
+from gradfit.support.jax_settings import own_settings
+from gradfit.support.programs import compiled
 
 CUDA_INSTALL = 'pip install ".[cuda]"'
 # Up to here a CPU factors the covariance, or takes a compressed step, sooner than a GPU can be asked and heard from.

@@ -10,12 +10,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gradfit.core.seeds import Seed, as_integer
-from gradfit.data.compressed import Compressed
-from gradfit.data.compression import compress_chunk
+from gradfit.data.compressed import Compressed, compress_chunk
+from gradfit.data.given import merged
 from gradfit.data.rows import Rows
-from gradfit.data.sources import merged
-from gradfit.limits import MAX_FOLDS
+from gradfit.errors import MAX_FOLDS
+from gradfit.support.checks import Seed, as_integer
 
 Label: TypeAlias = str | float
 

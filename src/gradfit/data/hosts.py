@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
-from gradfit.core.jax_settings import own_settings
 from gradfit.data.compressed import Compressed
-from gradfit.data.sources import merged
+from gradfit.data.given import merged
+from gradfit.support.jax_settings import own_settings
 
 Mergeable = TypeVar("Mergeable")  # as `Compressed` is: with `+`, `to_bytes` and `from_bytes`
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gradfit.core.arrays import EPS, Array, column_norms, namespace
-from gradfit.core.rank import resolution, true_spread
 from gradfit.data.blocks import CACHE_VALUES, fold, one_blas_thread, shifted, weight_shares
 from gradfit.data.rows import Rows, is_sparse
-from gradfit.limits import check_factor_size
+from gradfit.errors import check_factor_size
+from gradfit.linalg import EPS, Array, column_norms, namespace
+from gradfit.linalg.rank import resolution, true_spread
 
 _SAMPLE_ROWS = 64
 _DOMINANT_WEIGHT = 0.99  # of the total

@@ -5,22 +5,20 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from gradfit.core.arrays import Array, column_norms, namespace
-from gradfit.core.by_hand import residuals
-from gradfit.core.cost import Problem, costs
-from gradfit.core.factor import CORRECTABLE_ERROR
+from gradfit.core.cost import Problem, compressed_problem, costs
 from gradfit.core.losses import Loss
 from gradfit.core.penalty import Penalty
-from gradfit.core.preconditioner import column_scale
 from gradfit.data.blocks import fold, one_blas_thread, shifted, weight_shares
-from gradfit.data.compressed import Compressed
-from gradfit.data.compression import compress_chunk
-from gradfit.data.residuals import mean_squares
+from gradfit.data.compressed import Compressed, compress_chunk
+from gradfit.data.given import Data, merged
+from gradfit.data.residuals import mean_squares, residuals
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.data.schema import Schema
-from gradfit.data.sources import Data, merged
 from gradfit.data.streams import Stream
-from gradfit.programs import compiled
+from gradfit.linalg import Array, column_norms, namespace
+from gradfit.linalg.factor import CORRECTABLE_ERROR
+from gradfit.linalg.preconditioner import column_scale
+from gradfit.support.programs import compiled
 
 Part = TypeVar("Part", bound=Rows | Compressed)
 _TILED_VALUES = 2**24  # of y, repeated for each θ that shares a pass
@@ -63,7 +61,7 @@ def mean_squared_errors(theta: np.ndarray, data: Data) -> np.ndarray:
     if isinstance(data, Rows) and columns.shape[1] > max(data.features / 2, targets) and not is_sparse(data.X):
         data = compress_chunk(data, CORRECTABLE_ERROR)  # which costs less than so many products
     if isinstance(data, Compressed):
-        return 2 * stacked_costs(theta, data.as_factor().problem(Penalty(), intercept=1.0))
+        return 2 * stacked_costs(theta, compressed_problem(data.as_factor(), Penalty(), intercept=1.0))
     size = max(_TILED_VALUES // data.y.size, 1) * targets
     groups = np.split(columns, range(size, columns.shape[1], size), axis=1)
     tile = namespace(data.y).tile

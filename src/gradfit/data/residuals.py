@@ -1,4 +1,7 @@
-"""Sums over the rows' residuals: the gradient and the mean square, in float64 or in doubled precision."""
+"""The squared loss's derivatives as the textbook works them out, and their sums in float64 or doubled precision.
+
+These serve where JAX can't: on NumPy and SciPy, and in doubled precision.
+"""
 
 import math
 from collections.abc import Iterable
@@ -7,15 +10,38 @@ from typing import Any
 
 import numpy as np
 
-from gradfit.core.arrays import Array, Scalar, namespace
-from gradfit.core.by_hand import gradient_sums, residuals, sum_of_squares
-from gradfit.core.doubled import Doubled, Sliced, exact_bits
+from gradfit.core.cost import Problem, predictions
 from gradfit.core.penalty import Penalty
 from gradfit.data.blocks import CACHE_VALUES, add, fold, shifted
 from gradfit.data.moments import Origin, find_origin
 from gradfit.data.rows import Rows, is_sparse
+from gradfit.linalg import Array, Scalar, namespace
+from gradfit.linalg.doubled import Doubled, Sliced, exact_bits
 
 _SAFE_WEIGHTS = (1e-50, 1e50)  # a total outside this range could take the sums out of float64's
+
+
+def residuals(theta: Array, X: Array, y: Scalar) -> Array:
+    """r = h(x) − y."""
+    return X.dot(theta[1:]) + theta[:1] - y  # unlike @, dot lets other threads run however small the result
+
+
+def gradient_sums(residual: Array, X: Array, weights: Array | None) -> tuple[Array, Array]:
+    """Σ w·r and Σ w·r·x, which are ∂J/∂θ₀ and ∂J/∂θⱼ times Σ w."""
+    weighted = residual if weights is None else residual * weights
+    return weighted.sum(axis=0), X.T.dot(weighted)
+
+
+def sum_of_squares(residual: Array, weights: Array | None) -> Array:
+    """Σ w·r², which is 2J times Σ w."""
+    return namespace(residual).vecdot(residual.T, (residual if weights is None else residual * weights).T)
+
+
+def gradient_on_a_factor(theta: Array, problem: Problem) -> tuple[Array, Array]:
+    """∇J, and the mean squared residual, from compressed rows."""
+    residual = predictions(theta, problem.X, problem.ones) - problem.y
+    design = namespace(theta).hstack([problem.ones, problem.X])
+    return design.T @ residual + problem.penalty.gradient(theta), sum_of_squares(residual, None)
 
 
 def mean_squares(theta: np.ndarray, rows: Rows) -> np.ndarray:

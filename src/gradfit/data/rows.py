@@ -9,13 +9,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gradfit.core.arrays import EPS, Array, as_columns
-from gradfit.core.checks import refuse_crowded_integers
-from gradfit.core.inputs import check_shapes, without_a_copy
-from gradfit.core.labels import refuse_unlike_indexes
 from gradfit.data.devices import cpu_devices, is_in_host_memory, placed_like, take_rows
 from gradfit.data.schema import Omissions, Schema
-from gradfit.programs import compiled
+from gradfit.linalg import EPS, Array, as_columns
+from gradfit.support.checks import check_shapes, refuse_crowded_integers, refuse_unlike_indexes, without_a_copy
+from gradfit.support.programs import compiled
 
 _SMALL_VALUES = 5_000  # a pass over these in doubled precision costs about as much as a fit's fixed overhead
 _LEAST_WEIGHT, _MOST_WEIGHT = 1e-3, 1e15  # totals in this range leave room for the data, even in float32

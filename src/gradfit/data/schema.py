@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from gradfit.limits import MAX_COLUMNS, MAX_LEVELS
-from gradfit.text import counted
+from gradfit.errors import MAX_COLUMNS, MAX_LEVELS
+from gradfit.support.output import counted
 
 NO_TERMS = "no feature is left to fit: each text column has only one level in the rows that are used"
 EXACT = float(np.finfo(np.float64).eps)  # the relative rounding of float64

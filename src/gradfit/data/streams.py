@@ -9,15 +9,14 @@ from functools import reduce
 
 import numpy as np
 
-from gradfit.core.arrays import Value
-from gradfit.core.jax_settings import Item
-from gradfit.core.sampling import DEFAULT_BATCH
-from gradfit.data.compressed import Compressed
-from gradfit.data.compression import compress_chunk
+from gradfit.data.compressed import Compressed, compress_chunk
 from gradfit.data.rows import Rows
 from gradfit.data.schema import NO_TERMS, Schema, merged_schema
-from gradfit.limits import MAX_COLUMNS, MAX_LOADED_BYTES, check_factor_size
-from gradfit.progress import progress_bar
+from gradfit.errors import MAX_COLUMNS, MAX_LOADED_BYTES, check_factor_size
+from gradfit.linalg import Value
+from gradfit.methods.batches import DEFAULT_BATCH
+from gradfit.support.jax_settings import Item
+from gradfit.support.output import progress_bar
 
 _GROUP_VALUES = 2**20  # fewer are compressed so quickly that the overhead of each group would show
 _ROWS_PER_COLUMN = 8  # merging two factors costs about as much as compressing four rows for each column

@@ -13,14 +13,22 @@ import scipy
 from jax.scipy.special import erfinv
 from numpy.typing import ArrayLike
 
-from gradfit.core.arrays import Array
-from gradfit.core.checks import Precision, check_count, check_number, checked_dtype, lists_its_options
-from gradfit.core.jax_settings import own_settings
-from gradfit.core.seeds import Seed, as_integer, as_key, key_words
 from gradfit.data.blocks import CACHE_VALUES, in_threads
 from gradfit.data.devices import Device, cpu_devices, default_device, find_device
 from gradfit.data.rows import as_numbers
-from gradfit.programs import compiled
+from gradfit.linalg import Array, as_key
+from gradfit.support.checks import (
+    Precision,
+    Seed,
+    as_integer,
+    check_count,
+    check_number,
+    checked_dtype,
+    key_words,
+    lists_its_options,
+)
+from gradfit.support.jax_settings import own_settings
+from gradfit.support.programs import compiled
 
 _MOST_ROWS = 10**15
 _BLOCK_VALUES = 2**21  # 16 MB. Each block has its own key, so another size would give other rows

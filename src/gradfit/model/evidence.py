@@ -7,23 +7,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradfit.core.arrays import Array, column_norms, namespace, reciprocal
 from gradfit.core.curvature import of_factor
-from gradfit.core.doubled import Doubled
-from gradfit.core.factor import FINAL_ERROR
-from gradfit.core.jax_settings import own_settings
-from gradfit.core.penalty import Penalty
-from gradfit.core.preconditioner import Precondition, Preconditioner, precondition
 from gradfit.data.blocks import add, fold, shifted
-from gradfit.data.compressed import Compressed
-from gradfit.data.compression import compress_rows
+from gradfit.data.compressed import Compressed, compress_rows
 from gradfit.data.moments import column_moments
 from gradfit.data.other_rows import Fingerprint
 from gradfit.data.residuals import exact_mean_squares, mean_squares, sliced_design
 from gradfit.data.rows import Rows
 from gradfit.data.streams import Stream
-from gradfit.limits import MAX_FALLBACK_COLUMNS
+from gradfit.errors import MAX_FALLBACK_COLUMNS
+from gradfit.linalg import Array, column_norms, namespace, reciprocal
+from gradfit.linalg.doubled import Doubled
+from gradfit.linalg.factor import FINAL_ERROR
+from gradfit.linalg.preconditioner import Precondition, Preconditioner, precondition
 from gradfit.solve.matrix_free import lanczos_curvature
+from gradfit.support.jax_settings import own_settings
 
 _CHANGED = "the data has changed since the fit"
 _GROUP_VALUES = 2**20  # of the robust covariances worked out in one pass; more targets take more passes
@@ -141,7 +139,7 @@ class Evidence:
             if not self._is_unchanged(data):
                 return Uncertainty(_CHANGED)
             with np.errstate(all="ignore"):
-                preconditioner = precondition(compress_rows(data).as_factor(), Penalty(), self.has_intercept)
+                preconditioner = precondition(compress_rows(data).as_factor(), 0.0, self.has_intercept)
         if isinstance(data, Rows) and not data.is_small and np.isnan(self.quality.mean_square).any():
             return Uncertainty(_CHANGED)
         is_fitted = np.append(self.has_intercept, preconditioner.whitener.any(axis=0))

@@ -9,13 +9,13 @@ from typing import Any, cast
 
 import numpy as np
 
-from gradfit.core.arrays import Value
-from gradfit.core.checkpoint import Checkpoint
 from gradfit.core.history import History
-from gradfit.core.preconditioner import Precondition
 from gradfit.core.result import StatusName
 from gradfit.data.schema import Omissions, Schema
+from gradfit.linalg import Value
+from gradfit.linalg.preconditioner import Precondition
 from gradfit.model.evidence import Evidence, Saved
+from gradfit.solve import Checkpoint
 
 
 def when_asked(work: Callable[[], Value]) -> Value:

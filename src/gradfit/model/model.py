@@ -11,23 +11,20 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gradfit.core.arrays import as_columns
-from gradfit.core.checks import check_choice, check_names, check_number
-from gradfit.core.inputs import without_a_copy
-from gradfit.core.jax_settings import own_settings
-from gradfit.core.matrices import Narrower
 from gradfit.data.devices import placed_like
+from gradfit.data.given import DataLike, Given
 from gradfit.data.other_rows import r_squared
 from gradfit.data.rows import as_numbers
-from gradfit.data.sources import DataLike, Given
-from gradfit.data.tables import is_table, read_features
-from gradfit.data.tables.arguments import Reading, for_prediction, is_series
-from gradfit.data.tables.table import Unseen
+from gradfit.data.tables import Reading, Unseen, for_prediction, is_series, is_table, read_features
+from gradfit.linalg import as_columns
+from gradfit.linalg.matrices import Narrower
 from gradfit.model import storage
 from gradfit.model.evidence import Saved
 from gradfit.model.fitted import Fitted
 from gradfit.model.summary import RobustKind, Summary, prediction_margin, standard_errors, summarize
-from gradfit.programs import compiled
+from gradfit.support.checks import check_choice, check_names, check_number, without_a_copy
+from gradfit.support.jax_settings import own_settings
+from gradfit.support.programs import compiled
 
 
 class PredictOptions(TypedDict, total=False):

@@ -15,9 +15,9 @@ import numpy as np
 
 from gradfit.core.history import History
 from gradfit.data.schema import Omissions, Schema
-from gradfit.files import replacing
-from gradfit.limits import MAX_SAVED_COLUMNS
+from gradfit.errors import MAX_SAVED_COLUMNS
 from gradfit.model.evidence import Quality, Saved, Uncertainty
+from gradfit.support.output import replacing
 
 _FORMAT, _VERSION = "gradfit-model", 2
 _OPTIONAL = ("precondition", "learning_rate", "momentum", "is_compressed", "batch_size", "best_step", "scale")

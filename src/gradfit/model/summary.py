@@ -9,12 +9,11 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from gradfit.core.arrays import column_norms
-from gradfit.core.checks import check_choice
-from gradfit.files import replacing
+from gradfit.linalg import column_norms
 from gradfit.model.fitted import Fitted
 from gradfit.model.storage import for_json
-from gradfit.text import aligned, counted, for_a_spreadsheet, number, printable
+from gradfit.support.checks import check_choice
+from gradfit.support.output import aligned, counted, for_a_spreadsheet, number, printable, replacing
 
 RobustKind: TypeAlias = Literal["HC0", "HC1", "HC2", "HC3"]
 

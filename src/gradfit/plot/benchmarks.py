@@ -9,8 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 import numpy as np
 from matplotlib.axes import Axes
 
-from gradfit.core.arrays import EPS
-from gradfit.core.checks import check_choice
+from gradfit.linalg import EPS
 from gradfit.plot.canvas import (
     BAND_NOTE,
     MEASURES,
@@ -25,6 +24,7 @@ from gradfit.plot.canvas import (
     widen_early_steps,
 )
 from gradfit.studies.compare.results import Comparison, Timing, Trace, steps_to
+from gradfit.support.checks import check_choice
 
 Effort: TypeAlias = Literal["seconds", "steps"]
 _LINEAR_RATIO = 30  # times that span more than this need a logarithmic axis

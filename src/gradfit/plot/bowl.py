@@ -8,16 +8,16 @@ from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 from scipy.optimize import minimize
 
-from gradfit.core.cost import Problem, costs
+from gradfit.core.cost import Problem, compressed_problem, costs
 from gradfit.core.history import History
-from gradfit.core.jax_settings import own_settings
 from gradfit.core.losses import LossFunction, LossName, as_loss
 from gradfit.core.penalty import Penalty
-from gradfit.data.sources import DataLike
+from gradfit.data.given import DataLike
 from gradfit.model import Model
 from gradfit.options import Options
 from gradfit.plot.canvas import Figure, Models, Runs, blew_up, finish, plain
 from gradfit.plot.points import POINTS, position, read
+from gradfit.support.jax_settings import own_settings
 
 _GRID_POINTS = 241  # along each side, where the cost takes only a few compressed rows
 _COARSE_GRID_POINTS = 61  # where each point takes a pass over the sample
@@ -111,7 +111,7 @@ class Section:
 
         self.data = points, note, whole = read(model, X, y, weights, basis)
         if whole and self.loss.is_quadratic:
-            problem = whole.as_factor().problem(Penalty(), intercept=True)
+            problem = compressed_problem(whole.as_factor(), Penalty(), intercept=True)
             self.note, self.has_every_row = "", True
         else:
             problem = Problem(

@@ -12,10 +12,10 @@ from matplotlib.axes import Axes
 from matplotlib.text import Text
 from numpy.typing import ArrayLike
 
-from gradfit.core.arrays import Array
+from gradfit.linalg import Array
 from gradfit.model import Model
 from gradfit.studies.sweep import Sweep
-from gradfit.text import printable
+from gradfit.support.output import printable
 
 # Okabe and Ito's, which colour-blind readers can tell apart.
 PALETTE = BLUE, RED, *_ = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"

@@ -9,18 +9,18 @@ from matplotlib.animation import PillowWriter
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from gradfit.core.arrays import as_columns
-from gradfit.core.checks import check_count
 from gradfit.core.losses import LossFunction, LossName
-from gradfit.data.sources import DataLike
-from gradfit.files import drafting
+from gradfit.data.given import DataLike
+from gradfit.linalg import as_columns
 from gradfit.model import Model
 from gradfit.plot.bowl import Bowl
 from gradfit.plot.canvas import BLUE, LITERAL, PALETTE, RED, Figure, blew_up, finish, legend
 from gradfit.plot.curves import convergence
 from gradfit.plot.points import draw_fit, draw_residuals, heights, read
-from gradfit.studies.path.results import Path
+from gradfit.studies.path import Path
 from gradfit.studies.verify.report import Report
+from gradfit.support.checks import check_count
+from gradfit.support.output import drafting
 
 _MOST_TARGETS = 4  # rows of panels that fit on a page
 _MOST_SLOPES = 15  # labels that fit beside a panel

@@ -8,18 +8,16 @@ from matplotlib import colormaps, dates
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from gradfit.core.arrays import Array, as_columns
 from gradfit.core.history import History
-from gradfit.core.jax_settings import own_settings
-from gradfit.data.compressed import Compressed
-from gradfit.data.compression import compress_chunk
+from gradfit.data.compressed import Compressed, compress_chunk
+from gradfit.data.given import DataLike, Given
 from gradfit.data.rows import Rows
-from gradfit.data.sources import DataLike, Given
-from gradfit.data.tables import is_table
-from gradfit.data.tables.arguments import Reading, is_series
+from gradfit.data.tables import Reading, is_series, is_table
+from gradfit.linalg import Array, as_columns
 from gradfit.model import Model
 from gradfit.plot.canvas import BLUE, RED, Figure, blew_up, finish, legend
-from gradfit.text import counted
+from gradfit.support.jax_settings import own_settings
+from gradfit.support.output import counted
 
 _EARLIER_LINES = 6  # about as many greys as can be told apart
 _MOST_VECTOR_POINTS = 2000  # more would make a PDF or an SVG large and slow

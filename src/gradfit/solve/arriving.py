@@ -12,27 +12,26 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradfit.core.arrays import EPS, as_step
 from gradfit.core.cost import Problem
 from gradfit.core.loop import State
 from gradfit.core.objective import Place, Pool
 from gradfit.core.penalty import Penalty
 from gradfit.core.result import RUNNING, Result
 from gradfit.core.task import Recipe, Task
-from gradfit.data.compression import compress_chunk
+from gradfit.data.compressed import compress_chunk
+from gradfit.data.given import merged
 from gradfit.data.other_rows import stacked_costs
-from gradfit.data.passes import Source, require_terms
 from gradfit.data.rows import Rows
 from gradfit.data.schema import Schema
-from gradfit.data.sources import merged
+from gradfit.data.source import Source, require_terms
 from gradfit.data.streams import Stream
-from gradfit.progress import progress_bar
-from gradfit.solve import driver, runs
+from gradfit.linalg import EPS, as_step
+from gradfit.solve import Plan, driver
 from gradfit.solve.on_rows import problem_of_rows
 from gradfit.solve.padding import with_longer_pool
-from gradfit.solve.plan import Plan
 from gradfit.solve.prepare import Grid, Prepared, as_task, factored, place_in_rows, prepare, with_validation
 from gradfit.solve.running import Solution, finalised
+from gradfit.support.output import progress_bar
 
 
 def as_rows_arrive(source: Source, plan: Plan, grid: Grid | None = None) -> Solution:
@@ -111,7 +110,7 @@ class _Descent:
     def finish(self, stream: Stream) -> Result:
         settings = self.task.settings._replace(max_steps=as_step(self.step))
         if (np.asarray(self.state.verdict.status) == RUNNING).any():  # the rows ran out before the steps
-            self._see(*runs.judge(self.recipe, self.task._replace(settings=settings), self.state, settings.max_steps))
+            self._see(*driver.judge(self.recipe, self.task._replace(settings=settings), self.state, settings.max_steps))
         result = jax.tree.map(np.asarray, self.result)
         if (unmeasured := self.prepared.unmeasured) is None:
             return _with_true_costs(result, self.prepared.problem)
@@ -131,9 +130,9 @@ class _Descent:
         if self.controls.resume:
             if self.has_seen_all:
                 place_in_rows(self.prepared, self.plan)  # which refuses other rows, where it must
-            self._see(*runs.resume(self.recipe, self.task, self.controls.resume.state))
+            self._see(*driver.resumed(self.recipe, self.task, self.controls.resume.state))
         else:
-            self._see(*runs.advance(self.recipe, self.task, runs.start(self.recipe, self.task), as_step(0)))
+            self._see(*driver.advance(self.recipe, self.task, driver.start(self.recipe, self.task), as_step(0)))
         self.has_begun = True
 
     def _take_window(self, pool: Pool) -> int:
@@ -142,12 +141,11 @@ class _Descent:
             with_longer_pool(self.recipe, driver.in_dtype(self.task._replace(pool=pool))),
             pool.place.step,
         )
-        assert pool.extent is not None
         if self.batches.count == "epochs":
-            self._see(runs.through_pool(self.recipe, self.task, self.state), self.result)
+            self._see(driver.through_pool(self.recipe, self.task, self.state), self.result)
             return int(first)
         last = min(int(first) + self.batches.sampler.per_epoch(pool.extent), np.iinfo(np.int32).max)
-        self._see(*runs.advance(self.recipe, self.task, self.state, as_step(last)))
+        self._see(*driver.advance(self.recipe, self.task, self.state, as_step(last)))
         self.step = max(self.step, min(last, int(self.task.settings.max_steps)))
         return last
 
@@ -162,7 +160,7 @@ class _Descent:
             assert self.task.pool is not None
             self._stand_on_rows_seen(self.task.pool)
         if was_provisional or is_step:
-            self._see(*runs.judge(self.recipe, self.task, self.state, as_step(self.step)))
+            self._see(*driver.judge(self.recipe, self.task, self.state, as_step(self.step)))
         return is_complete and self._goes_on()
 
     def _stand_on_rows_seen(self, pool: Pool) -> None:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gradfit.core.arrays import Array, as_step
-from gradfit.core.error import finalise
 from gradfit.core.history import History
 from gradfit.core.result import CONVERGED, DIVERGED, MAX_STEPS, Result, Status
-from gradfit.solve.plan import Plan
+from gradfit.core.stopping import finalise
+from gradfit.linalg import Array, as_step
+from gradfit.solve import Plan
 
 
 class Visit(NamedTuple):

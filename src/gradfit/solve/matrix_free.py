@@ -6,22 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from gradfit.core.arrays import EPS, as_step, epsilon, namespace, power_of_two_above, reciprocal
 from gradfit.core.cost import Problem
+from gradfit.core.curvature import at_zero
 from gradfit.core.losses import SQUARED
 from gradfit.core.methods import ConjugateGradients, Tuning
 from gradfit.core.penalty import Penalty
-from gradfit.core.preconditioner import Preconditioner, column_scale
-from gradfit.core.rank import true_spread
-from gradfit.core.start import at_zero
 from gradfit.core.task import Recipe, Settings, Task
 from gradfit.data.blocks import add, fold, one_blas_thread
 from gradfit.data.moments import column_resolution, means_and_variances
 from gradfit.data.other_rows import Fingerprint
 from gradfit.data.residuals import mean_squares
 from gradfit.data.rows import Rows, is_sparse
+from gradfit.linalg import EPS, as_step, epsilon, namespace, power_of_two_above, reciprocal
+from gradfit.linalg.preconditioner import Preconditioner, column_scale
+from gradfit.linalg.rank import true_spread
+from gradfit.solve import Plan
 from gradfit.solve.driver import in_dtype, stretches
-from gradfit.solve.plan import Plan
 
 _RESOLVED = 1e-3  # what may remain of the probe's start; also about the chance that it overlooks a flat direction
 _FLAT_GRADIENT, _FLAT_HYPOTHESIS = 0.75, 0.65  # powers of eps: what a flat direction leaves of each is rounding

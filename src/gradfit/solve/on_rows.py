@@ -1,22 +1,132 @@
-"""The rows themselves as a `Problem` for the compiled loop."""
+"""The rows themselves as a `Problem` for the compiled loop.
 
+Where a copy would cost too much, X stays in host memory, and the loop calls back for its products.
+"""
+
+import itertools
 import math
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial, reduce
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import linear_call
 
-from gradfit.core.arrays import Array
-from gradfit.core.cost import Matrix, Problem
-from gradfit.core.matrices import ALIGNMENT, Borrowed, Narrower, Sparse
+from gradfit.core.cost import Problem
 from gradfit.core.penalty import Penalty
-from gradfit.data.blocks import in_threads
+from gradfit.data.blocks import CACHE_VALUES, add, in_threads
 from gradfit.data.devices import cpu_devices, default_device, placed_like
+from gradfit.data.residuals import gradient_sums, residuals, sum_of_squares
 from gradfit.data.rows import Rows, is_sparse
-from gradfit.solve.host_matrix import HostProducts
+from gradfit.linalg import Array
+from gradfit.linalg.matrices import ALIGNMENT, Borrowed, Matrix, Narrower, Sparse
 
+_SPARSE_PARTS = 8  # a fixed number, so that the sums don't depend on the number of threads
+_handles = itertools.count()
+_matrices: "weakref.WeakValueDictionary[int, HostProducts]" = weakref.WeakValueDictionary()
 POOL_VALUES = 2**21  # up to here, batches are drawn from a padded copy, which takes far less time than compiling
+
+
+class HostProducts:
+    """Products with X on BLAS or SciPy, in threads. It must outlive every use of its `matrix`."""
+
+    def __init__(self, rows: Rows) -> None:
+        X, count, self._weights = rows.X, len(rows), rows.weights
+        if is_sparse(X):
+            size = -(-count // _SPARSE_PARTS)
+        elif X.flags.f_contiguous and X.dtype == np.float64:
+            size = count  # blocks of rows would be scattered, so BLAS reads it whole
+        else:
+            size = max(4 * CACHE_VALUES // rows.features, 1)
+        spans = [slice(start, min(start + size, count)) for start in range(0, count, size)]
+        self._parts = [(span, _SparseRows(X, span) if is_sparse(X) else X[span]) for span in spans]
+        handle = next(_handles)
+        _matrices[handle] = self
+        self.matrix = HostMatrix(np.array(handle, np.int32), X.shape)
+
+    def forward(self, out: np.ndarray, theta: np.ndarray) -> None:
+        def fill(span: slice, part: Any) -> tuple[()]:
+            out[span] = part.dot(theta)
+            return ()
+
+        out[...] = 0  # which is all at the usual start, and in rows of padding
+        if theta.any():
+            self._total(fill)
+
+    def backward(self, out: np.ndarray, residual: np.ndarray) -> None:
+        (out[...],) = self._total(lambda span, part: (part.T.dot(residual[span]),))
+
+    def sums(self, out: np.ndarray, theta: np.ndarray, y: np.ndarray | None = None) -> None:
+        """Σ w·r, Σ w·r·x and, with y, Σ w·r². Each block is multiplied both ways while it is in the cache."""
+
+        def of_part(span: slice, part: Any) -> tuple[Any, ...]:
+            weights = None if self._weights is None else self._weights[span]
+            residual = residuals(theta, part, 0 if y is None else y[span])
+            return *gradient_sums(residual, part, weights), 0 if y is None else sum_of_squares(residual, weights)
+
+        out[0], out[1:-1], out[-1] = self._total(of_part)
+
+    def _total(self, kernel: Callable[[slice, Any], tuple[Any, ...]]) -> tuple[Any, ...]:
+        def work(parts: Iterable[tuple[slice, Any]]) -> tuple[Any, ...]:
+            with np.errstate(all="ignore"):  # a diverging run overflows, and the loop reports that
+                return reduce(add, (kernel(span, part) for span, part in parts))
+
+        return reduce(add, in_threads(work, self._parts))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class HostMatrix:
+    """A matrix that compiled code can multiply by and differentiate through. A new one doesn't recompile."""
+
+    handle: Array
+    shape: tuple[int, int] = field(metadata={"static": True})
+
+    def __matmul__(self, theta: Array) -> Array:
+        forward, backward = partial(_call, "forward", self.shape[0]), partial(_call, "backward", self.shape[1])
+        return linear_call(forward, backward, self.handle, theta)
+
+    def costs_and_gradient(self, problem: Problem, theta: Array) -> tuple[Array, Array]:
+        """Of the squared loss, at one read of X where `jax.grad` takes two."""
+        squares, gradient = self._sums(problem, theta, problem.y)
+        return squares / (2 * problem.total_weight) + problem.penalty.cost(theta), gradient
+
+    def hessian_product(self, problem: Problem, direction: Array) -> Array:
+        return self._sums(problem, direction)[1]
+
+    def _sums(self, problem: Problem, theta: Array, *y: Array) -> tuple[Array, Array]:
+        sums = _call("sums", len(theta) + 1, self.handle, jnp.asarray(theta).at[0].multiply(problem.ones), *y)
+        gradient = sums[:-1].at[0].multiply(problem.ones) / problem.total_weight
+        return sums[-1], gradient + problem.penalty.gradient(theta)
+
+
+def _call(product: str, length: int, handle: Array, vectors: Array, *others: Array) -> jax.Array:
+    # It is experimental, so only this route depends on it. Unlike pure_callback it copies nothing, and doesn't
+    # round to float32 in XLA's own threads.
+    from jax.experimental.buffer_callback import buffer_callback
+
+    def callback(_: Any, out: Any, handle: Any, *given: Any) -> None:
+        getattr(_matrices[int(np.asarray(handle))], product)(np.asarray(out), *map(np.asarray, given))
+
+    returned = jax.ShapeDtypeStruct((length, vectors.shape[1]), vectors.dtype)
+    return buffer_callback(callback, returned)(handle, vectors, *others)
+
+
+class _SparseRows:
+    """Some rows of a CSR matrix and their transpose, as views. SciPy would copy to slice, and again to transpose."""
+
+    def __init__(self, X: Any, span: slice) -> None:
+        starts, count = X.indptr[span.start : span.stop + 1], span.stop - span.start
+        entries = slice(starts[0], starts[-1])
+        arrays = (X.data[entries].astype(np.float64, copy=False), X.indices[entries], starts - starts[0])
+        rows = type(X)((count, X.shape[1]))
+        self.dot, self.T = rows.dot, rows.T
+        for matrix in (rows, self.T):
+            matrix.data, matrix.indices, matrix.indptr = arrays
 
 
 def problem_of_rows(

@@ -9,13 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradfit.core.batches import Batches
 from gradfit.core.cost import Problem
 from gradfit.core.result import Result
 from gradfit.core.task import Recipe, Task
 from gradfit.data.rows import Rows
-from gradfit.solve.host_matrix import HostMatrix
-from gradfit.solve.on_rows import POOL_VALUES, aligned_copy
+from gradfit.methods.batches import Batches
+from gradfit.solve.on_rows import POOL_VALUES, HostMatrix, aligned_copy
 
 _LEAST_BRIEF_COLUMNS = 16  # a step or two on this many columns cost no more than on one
 _DOUBLING_COLUMNS = 128  # past this, doubling would cost more than compiling, so each doubling has four sizes

@@ -7,21 +7,19 @@ import jax
 import numpy as np
 
 from gradfit.core import loop
-from gradfit.core.arrays import EPS, Array, column_norms, epsilon, reciprocal
-from gradfit.core.error import rounding_error
-from gradfit.core.factor import amplification
-from gradfit.core.penalty import Penalty
-from gradfit.core.preconditioner import Preconditioner, precondition
 from gradfit.core.result import Result
 from gradfit.core.task import Recipe, Task
 from gradfit.data.compressed import Compressed
-from gradfit.linalg import triangular_inverse
-from gradfit.programs import compiled
+from gradfit.linalg import EPS, Array, column_norms, epsilon, reciprocal, triangular_inverse
+from gradfit.linalg.factor import amplification
+from gradfit.linalg.preconditioner import Preconditioner, precondition, rounding_error
+from gradfit.solve import Plan
 from gradfit.solve.driver import in_dtype
 from gradfit.solve.padding import trimmed, with_more_columns
-from gradfit.solve.plan import Plan, Spec
 from gradfit.solve.prepare import as_task, factored
 from gradfit.solve.running import where_fastest
+from gradfit.spec import Spec
+from gradfit.support.programs import compiled
 
 _VALUES_IN_A_CALL = 20  # so that any number of them compiles once, and Ctrl-C is heard in between
 
@@ -84,7 +82,7 @@ def curvature_range(data: Compressed, spec: Spec) -> tuple[float, float]:
     factor, units = data.as_factor(), np.ones(data.width)
     units[: data.features] = _in_units_of_the_penalty(data, spec)[1]
     scaled = factor._replace(mean=factor.mean * units, triangle=factor.triangle * units, inverse=None)
-    found = precondition(scaled, Penalty(), spec.intercept)  # whose rank rule drops no column for being small
+    found = precondition(scaled, 0.0, spec.intercept)  # whose rank rule drops no column for being small
     if not np.any(found.root):
         return 1.0, 1.0
     return float(np.linalg.norm(found.whitener, 2) ** -2), float(np.linalg.norm(np.asarray(found.root), 2) ** 2)

@@ -1,41 +1,86 @@
-"""From data and a plan to the problem that the loop runs on, and its preconditioner."""
+"""From data and a route to the problem that the loop runs on, and its preconditioner."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradfit.core.arrays import Array, absolute, as_step
-from gradfit.core.cost import Problem
+from gradfit.core.cost import Problem, compressed_problem
 from gradfit.core.losses import as_loss
-from gradfit.core.matrices import Sparse
 from gradfit.core.objective import Place, Pool
 from gradfit.core.penalty import Penalty
-from gradfit.core.preconditioner import Precondition, Preconditioner, face_of, precondition
-from gradfit.core.rank import curved_subspace, unexamined_space
-from gradfit.core.result import Face
-from gradfit.core.seeds import Seed, key_words
+from gradfit.core.result import DIVERGED, Result, Status
+from gradfit.core.stopping import BLOWN_UP
 from gradfit.core.task import Recipe, Settings, Task, for_the_rows
-from gradfit.data.compressed import Compressed
-from gradfit.data.compression import compress_by_cholesky, compress_by_qr
+from gradfit.data.compressed import Compressed, compress_by_cholesky, compress_by_qr
 from gradfit.data.devices import cpu_devices, default_device
 from gradfit.data.moments import column_spreads, means_and_variances, second_moments
-from gradfit.data.other_rows import Fingerprint, in_columns
-from gradfit.data.passes import Source
+from gradfit.data.other_rows import Fingerprint, in_columns, mean_squared_errors
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.data.schema import Schema
-from gradfit.limits import check_factor_size
-from gradfit.solve.host_matrix import HostMatrix, HostProducts
+from gradfit.data.source import Source
+from gradfit.data.streams import Stream
+from gradfit.errors import check_factor_size
+from gradfit.linalg import Array, absolute, as_step
+from gradfit.linalg.matrices import Sparse
+from gradfit.linalg.preconditioner import Face, Precondition, Preconditioner, precondition
+from gradfit.linalg.rank import curved_subspace, unexamined_space
+from gradfit.methods.proximal import face_of
+from gradfit.solve import Controls, Plan, Route
 from gradfit.solve.matrix_free import probe, scaling_of
-from gradfit.solve.on_rows import problem_of_rows
+from gradfit.solve.on_rows import HostMatrix, HostProducts, problem_of_rows
 from gradfit.solve.padding import with_longer_products, with_more_rows
-from gradfit.solve.plan import Controls, Plan, Route, Spec
-from gradfit.solve.unmeasured import Unmeasured
+from gradfit.spec import Spec
+from gradfit.support.checks import Seed, key_words
+from gradfit.support.jax_settings import own_settings
 
+_UNCHANGED = 1e-10  # of the squares of y and of the residuals: a smaller difference is rounding
 _IN_PLACE_VALUES = 2**21
 _LARGE_OFFSET = 100  # times the spread: a larger mean costs the gradient enough digits to be worth a centred copy
+
+
+@dataclass
+class Unmeasured:
+    """For steps that need no factor. One is made only if asked for, and if the rows are still those fitted."""
+
+    rows: Rows | Stream
+    penalty: Penalty
+    y_scale: np.ndarray
+    prepare: Callable[[], Any]  # in the usual way
+
+    def settled(self, result: Result, theta0: Any) -> Result:
+        """With the costs that the loop left out, from one pass for all the runs of a sweep."""
+        history, has_costs = result.history, not np.isnan(result.cost).all()
+        ends = np.reshape(result.theta, (-1, *result.theta.shape[-2:]))
+        on_the_way = ends[:0] if has_costs or history is None else history.theta[history.step >= 0]
+        costs = self._costs(np.concatenate([ends, on_the_way]))
+        self._ends, self._end_costs = ends, costs[: len(ends)]
+        if has_costs:
+            return result
+        cost, usual = self._end_costs.reshape(result.cost.shape), (self.y_scale**2).sum()
+        if (cost > BLOWN_UP * usual).any():
+            starts = np.zeros_like(ends[0]) if theta0 is None else theta0
+            usual = max(usual, self._costs(np.reshape(starts, (-1, *ends.shape[1:]))).max())
+        if history is not None:
+            history = history._replace(cost=np.array(history.cost))
+            history.cost[history.step >= 0] = costs[len(ends) :]
+        status = Status(np.where(cost <= BLOWN_UP * usual, result.status.code, DIVERGED))
+        return result._replace(cost=cost, status=status, history=history)
+
+    @cached_property
+    @own_settings()
+    def measured(self) -> Any:
+        """What `prepare` gives, or None if the rows have changed."""
+        noise = _UNCHANGED * (self.y_scale**2).sum()
+        is_same = np.allclose(self._costs(self._ends), self._end_costs, _UNCHANGED, noise, equal_nan=True)
+        return self.prepare() if is_same else None
+
+    @np.errstate(all="ignore")
+    def _costs(self, thetas: np.ndarray) -> np.ndarray:
+        ridges = (self.penalty.l2 * thetas[:, 1:] * thetas[:, 1:]).sum(axis=1)
+        return (mean_squared_errors(thetas, self.rows) + ridges).sum(axis=1) / 2
 
 
 class Prepared(NamedTuple):
@@ -216,8 +261,8 @@ def factored(compressed: Compressed, spec: Spec) -> Prepared:
         check_factor_size(factor.features, factor.features)
     with np.errstate(all="ignore"):  # collinear columns have no inverse
         find_subspace = unexamined_space if spec.has_kinks and spec.is_squared else curved_subspace
-        preconditioner = precondition(factor, penalty, spec.intercept, find_subspace)
-    return Prepared(factor.problem(penalty, spec.intercept), preconditioner, penalty, compressed)
+        preconditioner = precondition(factor, penalty.l2, spec.intercept, find_subspace)
+    return Prepared(compressed_problem(factor, penalty, spec.intercept), preconditioner, penalty, compressed)
 
 
 def _matrix_free(rows: Rows, plan: Plan) -> Prepared | None:
@@ -254,5 +299,5 @@ def with_validation(prepared: Prepared, schema: Schema | None, plan: Plan) -> Pr
     if rows and not (spec.is_squared and rows.features**2 < rows.X.size):  # a sparse matrix's size is its entries'
         problem = problem_of_rows(rows.with_weights_in_range(), Penalty(), spec.intercept, controls.float_type)
     else:
-        problem = source.compressed().whole.as_factor().problem(Penalty(), spec.intercept)
+        problem = compressed_problem(source.compressed().whole.as_factor(), Penalty(), spec.intercept)
     return prepared._replace(validation=problem)

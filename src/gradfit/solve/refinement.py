@@ -6,29 +6,38 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gradfit.core.arrays import EPS, Array, absolute, epsilon, plain_norms, power_of_two_above, reciprocal
-from gradfit.core.by_hand import gradient_on_a_factor
-from gradfit.core.coordinates import Coordinates
 from gradfit.core.cost import total_cost
-from gradfit.core.doubled import Doubled
-from gradfit.core.error import finalise, relative_error, rounding_error, slope_size
-from gradfit.core.factor import FINAL_ERROR
 from gradfit.core.history import History, joined
 from gradfit.core.penalty import Kinks
-from gradfit.core.preconditioner import noise_under
-from gradfit.core.result import MAX_STEPS, Face, Result, Status
+from gradfit.core.result import MAX_STEPS, Result, Status
+from gradfit.core.stopping import finalise
 from gradfit.data.moments import find_origin
-from gradfit.data.passes import Source
-from gradfit.data.residuals import doubled_gain, gradient_and_mean_squares
-from gradfit.solve.active_set import step_to_optimum
+from gradfit.data.residuals import doubled_gain, gradient_and_mean_squares, gradient_on_a_factor
+from gradfit.data.source import Source
+from gradfit.linalg import (
+    EPS,
+    Array,
+    absolute,
+    epsilon,
+    pivoted_qr,
+    plain_norms,
+    power_of_two_above,
+    reciprocal,
+    triangular_inverse,
+)
+from gradfit.linalg.doubled import Doubled
+from gradfit.linalg.factor import FINAL_ERROR
+from gradfit.linalg.preconditioner import Coordinates, Face, noise_under, relative_error, rounding_error, slope_size
+from gradfit.solve import Plan
 from gradfit.solve.host_loop import Visit, followed
-from gradfit.solve.plan import Plan
 from gradfit.solve.prepare import Prepared
 
 _MOST_PASSES = 12  # a factor that needs more is too poor, and a better one is cheaper
 _PAST_THE_LAST_DIGIT = 1e-6 * EPS  # a small fit aims here, so that its small coefficients get their last digit too
 _LOST = 0.5  # steps that end with this error led nowhere
 _AT_A_KINK = 8 * EPS  # in standard units: a slope this near to a kink is put on it
+_ROUNDING = 4 * EPS  # of a pull, relative to the changes in the residuals that went into it
+_MOVES = 30  # for each column, before the search is taken to be going round
 
 
 class _Correction(NamedTuple):
@@ -150,7 +159,7 @@ def _among_kinks(
     """Each target has a face of its own. The scales are powers of two, so a slope at a kink stays exactly there."""
     found, kinks, mean = prepared.preconditioner, prepared.penalty.kinks, prepared.preconditioner.mean
     scale = power_of_two_above(found.spread)
-    noise = np.asarray(noise_under(prepared.penalty, found.spread, mean, prepared.compressed.resolution) / scale)
+    noise = np.asarray(noise_under(prepared.penalty.l2, found.spread, mean, prepared.compressed.resolution) / scale)
     centred = Doubled(gradient.high[1:], gradient.low[1:]) - mean[:, None] * gradient.high[0]
     steps = []
     for target, own in enumerate(scale / unit[:, None]):
@@ -190,3 +199,100 @@ def _onto_near_kinks(theta: Array, prepared: Prepared) -> np.ndarray:
     for kink in (kinks.clipped(np.where(kinks.l1 > 0, 0, slopes)), kinks.lower, kinks.upper):
         slopes = np.where(abs(slopes - kink) < reach, kink, slopes)
     return np.vstack([theta[0] - found.mean @ (slopes - theta[1:]), slopes])
+
+
+class Move(NamedTuple):
+    change: np.ndarray  # in the slopes
+    kink: np.ndarray  # at which each slope ends; NaN for one that is free
+    may_move: Array
+    size: float  # of the change in the residuals; infinite if the search failed
+    is_on_one_face: bool
+
+
+class _Basis(NamedTuple):
+    columns: np.ndarray
+    rotation: np.ndarray
+    inverse: np.ndarray
+
+    @classmethod
+    def of(cls, root: np.ndarray, columns: np.ndarray) -> "_Basis":
+        rotation, triangle = np.linalg.qr(root[:, columns])
+        return cls(columns, rotation, triangular_inverse(triangle))
+
+    @classmethod
+    def among(cls, root: np.ndarray, columns: np.ndarray, noise: np.ndarray) -> "_Basis":
+        if len(columns) <= len(root):
+            basis = cls.of(root, columns)
+            if np.linalg.norm(noise[columns, None] * basis.inverse) < 0.5:
+                return basis
+        _, triangle, order = pivoted_qr(root[:, columns] / noise[columns])
+        return cls.of(root, columns[order[: np.count_nonzero(np.cumprod(abs(triangle.diagonal()) > 2))]])
+
+
+def step_to_optimum(
+    root: np.ndarray,
+    noise: np.ndarray,
+    kinks: Kinks,
+    start: np.ndarray,
+    gradient: Doubled,
+    residual: float,
+    doubt: float,
+) -> Move:
+    """Among kinks, for one target, with columns of about unit length. `doubt` is the rounding in the gradient.
+
+    A *basis* of free, independent columns is kept at its best. The slope that is pulled most then moves, with the basis
+    making up for it, until it is at its own best or some slope meets a kink (Lawson and Hanson, 1974). Where the basis
+    can make up for it wholly, only l1 changes along the way, and the move is the simplex method's.
+    """
+    l1, lower, upper = kinks
+    # Near the optimum the gradient all but cancels l1, so the cost's slope on each side of 0 is kept by itself.
+    above, below = (np.array((gradient + side).high) for side in (l1, -l1))
+    at, change, size = start.copy(), np.zeros_like(start), 0.0
+    varies = noise < np.inf
+    basis = _Basis.among(root, np.flatnonzero(kinks.is_free(at) & varies), noise)
+    is_on_one_face = True
+
+    def move(columns: np.ndarray, direction: np.ndarray, effect: np.ndarray, length: float) -> np.ndarray:
+        """Up to the first kink. `effect` is the direction's on the residuals. Gives the columns that are then free."""
+        nonlocal size
+        own, is_kinked = at[columns], l1[columns] > 0
+        least = np.where(is_kinked & (own > 0), np.maximum(lower[columns], 0), lower[columns])
+        most = np.where(is_kinked & (own < 0), np.minimum(upper[columns], 0), upper[columns])
+        edge = np.where(direction > 0, most, least)
+        room = np.where(direction != 0, (edge - own) / direction, np.inf)
+        length = min(length, room.min(initial=np.inf))
+        at[columns] = np.where(room <= length, edge, np.clip(own + length * direction, least, most))
+        change[columns] += length * direction
+        shift = (length * effect) @ root
+        above[:], below[:], size = above + shift, below + shift, size + length * float(np.linalg.norm(effect))
+        return columns[kinks.is_free(at)[columns]]
+
+    for _ in range(_MOVES * len(start)):
+        whitened = np.where(at > 0, above, below)[basis.columns] @ basis.inverse
+        free = move(basis.columns, -basis.inverse @ whitened, -basis.rotation @ whitened, 1.0)
+        if len(free) == len(basis.columns):
+            up = np.where(at < upper, -np.where(at >= 0, above, below), -np.inf)
+            down = np.where(at > lower, np.where(at <= 0, below, above), -np.inf)
+            pull = np.maximum(up, down)
+            # Only those that are pulled, or nearly, are worth the products.
+            others = np.setdiff1d(np.flatnonzero(varies & (pull > -doubt - EPS**0.5 * (residual + size))), free)
+            shares = basis.rotation.T @ root[:, others]
+            mixes, rests = basis.inverse @ shares, root[:, others] - basis.rotation @ shares
+            rests -= basis.rotation @ (basis.rotation.T @ rests)
+            flat_rests = noise[others] + plain_norms(noise[free, None] * mixes)
+            is_flat = plain_norms(rests) <= flat_rests
+            rounding = np.where(is_flat, flat_rests * (residual + size), _ROUNDING * size * (1 + plain_norms(mixes)))
+            is_pulled = pull[others] > rounding + doubt * is_flat
+            if not is_pulled.any():
+                may_move = kinks.is_free(at) | (~varies & (l1 == 0) & (lower < upper))
+                may_move[others] |= pull[others] >= -rounding - doubt
+                return Move(change, np.where(kinks.is_free(at), np.nan, at), may_move, size, is_on_one_face)
+            best = np.where(is_pulled, pull[others], 0).argmax()
+            column, rest = others[best], rests[:, best]
+            sign = 1 if up[column] > down[column] else -1
+            direction = sign * np.append(-mixes[:, best], 1)
+            free = move(np.append(free, column), direction, sign * rest, pull[column] / (rest @ rest))
+            if is_flat[best] and len(free) > len(basis.columns):
+                break
+        basis, is_on_one_face = _Basis.among(root, free, noise), False
+    return Move(np.zeros_like(start), np.full_like(start, np.nan), np.ones(len(start), bool), np.inf, False)

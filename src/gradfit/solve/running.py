@@ -8,22 +8,22 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gradfit.core.arrays import as_step
-from gradfit.core.error import finalise, rounding_error
-from gradfit.core.jax_settings import own_settings
 from gradfit.core.loop import State
 from gradfit.core.objective import Place
 from gradfit.core.result import CONVERGED, Result, Status
-from gradfit.core.stopping import default_tol
+from gradfit.core.stopping import default_tol, finalise
 from gradfit.core.task import Task
 from gradfit.data.devices import MOST_HOST_COLUMNS, cpu_device, on_device
-from gradfit.data.passes import Source
-from gradfit.solve import driver, runs
+from gradfit.data.source import Source
+from gradfit.linalg import as_step
+from gradfit.linalg.preconditioner import rounding_error
+from gradfit.solve import Controls, Plan, Route, driver
 from gradfit.solve.driver import Run
 from gradfit.solve.padding import with_longer_pool, with_more_columns
-from gradfit.solve.plan import Controls, Plan, Route, Spec
 from gradfit.solve.prepare import Grid, Prepared, as_task, prepare, too_collinear
 from gradfit.solve.refinement import refine
+from gradfit.spec import Spec
+from gradfit.support.jax_settings import own_settings
 
 
 class Solution(NamedTuple):
@@ -99,7 +99,7 @@ def stable_rate(prepared: Prepared, plan: Plan) -> float:
     recipe, task = as_task(prepared, plan, place=Place())
     with where_fastest(task):
         task = with_longer_pool(recipe, with_more_columns(recipe, driver.in_dtype(task), is_brief=False))
-        return float(runs.stable_rate(recipe, task))
+        return float(driver.stable_rate(recipe, task))
 
 
 def where_fastest(task: Task) -> AbstractContextManager[None]:

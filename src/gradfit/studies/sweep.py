@@ -15,9 +15,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradfit import messages
-from gradfit.core.checks import check_count, check_names
-from gradfit.core.seeds import as_integer, listed_seeds
-from gradfit.data.sources import DataLike
+from gradfit.data.given import DataLike
 from gradfit.data.synthetic_data import Synthetic
 from gradfit.errors import RankWarning
 from gradfit.job import opened
@@ -25,13 +23,13 @@ from gradfit.model import Model
 from gradfit.model.fitted import may_wait, when_asked
 from gradfit.options import DEFAULTS, chosen
 from gradfit.routes import routes
-from gradfit.solve import running
+from gradfit.solve import Plan, running
 from gradfit.solve.arriving import as_rows_arrive
-from gradfit.solve.plan import Plan
 from gradfit.solve.prepare import Grid, Prepared, first_prepared
 from gradfit.solve.running import Solution, finalised, stable_rate
-from gradfit.studies.keywords import FitOptions
-from gradfit.text import aligned, number
+from gradfit.studies import FitOptions
+from gradfit.support.checks import as_integer, check_count, check_names, listed_seeds
+from gradfit.support.output import aligned, number
 
 _HISTORY_POINTS = 1_024  # enough for a smooth curve, and fewer than one fit keeps, since every rate has a path
 _TOGETHER_VALUES = 2**24  # of the synthetic rows whose seeds step together: 128 MB

@@ -29,7 +29,7 @@ from gradfit.data.tables.cells import (
 )
 from gradfit.data.tables.frames import FrameReader, NpyFile, ParquetFile
 from gradfit.data.tables.text import TextFile
-from gradfit.limits import CROWDED, are_crowded
+from gradfit.errors import CROWDED, are_crowded
 
 _LISTED_NAMES = 50  # a message that listed more would bury its point
 WAYS_PAST = "To take a feature as levels, name it in categorical; to leave it out, in exclude"

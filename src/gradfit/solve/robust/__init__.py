@@ -5,27 +5,28 @@ from dataclasses import replace
 
 import numpy as np
 
-from gradfit.core.arrays import EPS
-from gradfit.core.error import finalise, rounding_error, slope_size
-from gradfit.core.factor import CORRECTABLE_ERROR
 from gradfit.core.history import History, joined
 from gradfit.core.losses import HUBER_THRESHOLD as HUBER_THRESHOLD
 from gradfit.core.losses import WITH_NO_SCALE, as_loss
 from gradfit.core.losses import Pinball as Pinball
 from gradfit.core.result import CONVERGED, Result, Status
-from gradfit.core.typical import typical_deviation
-from gradfit.data.compression import compress_chunk as compress_chunk
-from gradfit.data.passes import Source, Subset
+from gradfit.core.stopping import finalise
+from gradfit.data.compressed import compress_chunk as compress_chunk
 from gradfit.data.residuals import exactly_transformed
 from gradfit.data.rows import Rows as Rows
+from gradfit.data.source import Source, Subset
+from gradfit.linalg import EPS, typical_deviation
+from gradfit.linalg.factor import CORRECTABLE_ERROR
+from gradfit.linalg.preconditioner import rounding_error, slope_size
 from gradfit.options import Options as Options
+from gradfit.solve import Plan
 from gradfit.solve.host_loop import Visit, followed
-from gradfit.solve.plan import Plan, Spec
 from gradfit.solve.prepare import Prepared, factored
 from gradfit.solve.robust.band import by_bands, sample_size
 from gradfit.solve.robust.frame import Frame
 from gradfit.solve.robust.newton import by_newton
 from gradfit.solve.running import Solution, solved
+from gradfit.spec import Spec
 
 _START_ROWS = (2_048, 20)  # of the sample that gives a smooth loss its start: in all, or for each parameter
 _SETTLED = 1e-6  # an error above this is more than rounding

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradfit.core.arrays import EPS
 from gradfit.core.losses import Pinball, as_loss
 from gradfit.core.result import Result
 from gradfit.data.blocks import CACHE_VALUES, fold
-from gradfit.data.passes import Found, Source, Subset
 from gradfit.data.rows import Rows
+from gradfit.data.source import Found, Source, Subset
+from gradfit.linalg import EPS
+from gradfit.solve import Controls, Plan
 from gradfit.solve.host_loop import Visit
-from gradfit.solve.plan import Controls, Plan
 from gradfit.solve.robust.frame import Frame
 from gradfit.solve.running import solved
 

@@ -5,19 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradfit.core.arrays import Array
-from gradfit.core.error import relative_error
-from gradfit.core.preconditioner import Preconditioner
 from gradfit.core.task import Recipe, Task
-from gradfit.core.typical import typical_deviation, typical_value
 from gradfit.data.blocks import shifted
-from gradfit.data.passes import Source, Subset
 from gradfit.data.rows import Rows
-from gradfit.programs import compiled
+from gradfit.data.source import Source, Subset
+from gradfit.linalg import Array, typical_deviation, typical_value
+from gradfit.linalg.preconditioner import Preconditioner, relative_error
+from gradfit.solve import Controls, Plan
 from gradfit.solve.host_loop import Visit
 from gradfit.solve.padding import with_more_columns
-from gradfit.solve.plan import Controls, Plan, Spec
 from gradfit.solve.prepare import Prepared, as_task, first_prepared
+from gradfit.spec import Spec
+from gradfit.support.programs import compiled
 
 
 class Frame(NamedTuple):

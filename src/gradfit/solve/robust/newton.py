@@ -10,18 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradfit.core.arrays import EPS, Array, namespace
-from gradfit.core.interior import takes_part
-from gradfit.core.jax_settings import own_settings
 from gradfit.core.losses import Loss, as_loss
-from gradfit.core.typical import typical_size
 from gradfit.data.blocks import CACHE_VALUES, fold, shifted
-from gradfit.data.passes import Found, Source, Subset
 from gradfit.data.rows import Rows
-from gradfit.programs import compiled
+from gradfit.data.source import Found, Source, Subset
+from gradfit.linalg import EPS, Array, namespace, typical_size
+from gradfit.methods.interior import takes_part
+from gradfit.solve import Plan
 from gradfit.solve.host_loop import Visit
-from gradfit.solve.plan import Plan
 from gradfit.solve.robust.frame import Frame, resistant_point
+from gradfit.support.jax_settings import own_settings
+from gradfit.support.programs import compiled
 
 _BLOCK_ROWS = 4_096  # the loss is compiled for this many residuals, or a power of two times it
 _DAMPING = (1e-2, 1e8)  # the first, and the one past which no step will help

@@ -14,22 +14,19 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gradfit.core.checks import check_choice, check_count, check_names, check_number
-from gradfit.core.inputs import without_a_copy
-from gradfit.core.jax_settings import own_settings
 from gradfit.core.methods import Optimizer
-from gradfit.core.seeds import listed_seeds
 from gradfit.data.devices import cpu_devices, default_device, find_device
+from gradfit.data.given import DataLike
 from gradfit.data.rows import as_numbers
-from gradfit.data.sources import DataLike
 from gradfit.data.synthetic_data import Synthetic
 from gradfit.data.tables import READING_OPTIONS
 from gradfit.fitting import fit
-from gradfit.option_checks import DIRECT
-from gradfit.options import DEFAULTS, MethodName, Options
+from gradfit.options import DEFAULTS, DIRECT, MethodName, Options
+from gradfit.studies import FitOptions
 from gradfit.studies.compare.results import Comparison, Setup
 from gradfit.studies.compare.runs import Contestant, Placed, TimedRun, Yardstick
-from gradfit.studies.keywords import FitOptions
+from gradfit.support.checks import check_choice, check_count, check_names, check_number, listed_seeds, without_a_copy
+from gradfit.support.jax_settings import own_settings
 
 Candidate: TypeAlias = MethodName | Optimizer | FitOptions
 

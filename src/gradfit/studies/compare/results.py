@@ -11,7 +11,7 @@ import numpy as np
 from gradfit.core.result import StatusName
 from gradfit.model import Model
 from gradfit.model.storage import for_json
-from gradfit.text import aligned, counted, number, printable
+from gradfit.support.output import aligned, counted, number, printable
 
 Ending: TypeAlias = StatusName | Literal["time_limit"]
 Form: TypeAlias = Literal["compressed", "all rows", "direct", "mixed"]  # "mixed" only where the seeds differ

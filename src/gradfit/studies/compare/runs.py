@@ -12,16 +12,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gradfit.core.arrays import as_columns
 from gradfit.core.result import Result
 from gradfit.data.other_rows import mean_squared_errors
 from gradfit.data.synthetic_data import Synthetic
 from gradfit.errors import ConvergenceWarning, DivergenceError, RankWarning
 from gradfit.fitting import fit
+from gradfit.linalg import as_columns
 from gradfit.model import Model
 from gradfit.model.evidence import Evidence
-from gradfit.option_checks import DIRECT
-from gradfit.options import Options
+from gradfit.options import DIRECT, Options
 from gradfit.solve.driver import WATCHER, Watcher
 from gradfit.studies.compare.results import Form, Timing, Trace, Trial, known_rate
 

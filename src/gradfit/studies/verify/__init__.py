@@ -8,18 +8,14 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gradfit.core.arrays import EPS
-from gradfit.core.checks import Precision, check_number, checked_dtype, lists_its_options
-from gradfit.core.jax_settings import own_settings
 from gradfit.core.losses import LossFunction, LossName, as_loss
 from gradfit.core.penalty import Penalty
-from gradfit.core.seeds import Seed, as_integer
+from gradfit.data.given import Columns, DataLike, Given, Missing
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.data.schema import Schema
-from gradfit.data.sources import Columns, DataLike, Given, Missing
-from gradfit.data.tables import is_table
-from gradfit.data.tables.arguments import Reading
-from gradfit.limits import MAX_DENSE_VALUES
+from gradfit.data.tables import Reading, is_table
+from gradfit.errors import MAX_DENSE_VALUES
+from gradfit.linalg import EPS
 from gradfit.options import Options
 from gradfit.studies.verify.checks import Checker, ColumnSizes, default_points, in_range, scales
 from gradfit.studies.verify.diagnosis import Examination, broadcast_diagnosis
@@ -32,6 +28,8 @@ from gradfit.studies.verify.functions import (
     failure,
 )
 from gradfit.studies.verify.report import Report
+from gradfit.support.checks import Precision, Seed, as_integer, check_number, checked_dtype, lists_its_options
+from gradfit.support.jax_settings import own_settings
 
 
 @lists_its_options

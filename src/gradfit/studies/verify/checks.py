@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradfit.core.arrays import EPS
 from gradfit.data.moments import means_and_variances, sample
 from gradfit.data.rows import Rows
+from gradfit.linalg import EPS
 from gradfit.studies.verify.functions import SINGLE_EPS, ByHand, ParameterLayout, ReferenceCost, UsersFunction, eps_of
 from gradfit.studies.verify.report import Check
 

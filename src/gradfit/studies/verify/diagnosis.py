@@ -11,11 +11,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from gradfit.core.jax_settings import own_settings
 from gradfit.data.rows import Rows
 from gradfit.studies.verify.checks import Along, Checker, Probe, had_float32_steps
 from gradfit.studies.verify.functions import SINGLE_EPS, ByHand, ParameterLayout, UsersFunction, WrongShapeError
 from gradfit.studies.verify.report import Check, Curves, Report
+from gradfit.support.jax_settings import own_settings
 
 # Causes, each with the values that it would give, and the factor by which their rounding would grow.
 Suspects: TypeAlias = Iterator[tuple[str, np.ndarray, float]]

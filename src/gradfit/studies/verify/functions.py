@@ -17,20 +17,19 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gradfit.core.arrays import EPS
-from gradfit.core.by_hand import gradient_sums, residuals
 from gradfit.core.cost import Problem, costs
-from gradfit.core.inputs import without_a_copy
-from gradfit.core.jax_settings import users_settings
 from gradfit.core.losses import Loss
 from gradfit.core.penalty import Penalty
 from gradfit.data.blocks import fold
 from gradfit.data.devices import cpu_devices, default_device
+from gradfit.data.residuals import gradient_sums, residuals
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.data.schema import Schema
-from gradfit.programs import compiled
-from gradfit.solve.host_matrix import HostProducts
-from gradfit.solve.on_rows import problem_of_rows
+from gradfit.linalg import EPS
+from gradfit.solve.on_rows import HostProducts, problem_of_rows
+from gradfit.support.checks import without_a_copy
+from gradfit.support.jax_settings import users_settings
+from gradfit.support.programs import compiled
 
 _INTERCEPT_NAME = re.compile(r"\b(b|b0|bias|intercept|const\w*|offset|theta_?0)\b", re.IGNORECASE)
 _LARGE_VALUES = 2**20  # past this many, copying X or evaluating spare points takes longer than a call

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradfit.model.storage import for_json
-from gradfit.text import aligned, number, printable
+from gradfit.support.output import aligned, number, printable
 
 _SHOWN_ENTRIES = 10  # of a failed check, unless the tables are asked for
 
