@@ -14,8 +14,8 @@ import scipy.sparse
 from support import distance, lstsq_theta, problem
 
 import gradfit
+from gradfit import routes
 from gradfit.linalg import reciprocal
-from gradfit.routes import routes
 from gradfit.support import disk_cache, programs
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "getuid"), reason="needs POSIX permissions")

@@ -147,7 +147,7 @@ def _job(X: Any, y: Any, arguments: Mapping[str, Any]) -> Job:
     if isinstance(data, Stream) and access(options).may_arrive:
         if not data.rereadable:
             refuse_one_pass(options)
-    elif not isinstance(data, Rows):
+    elif not isinstance(data, Rows):  # the first pass; a stream is kept for later ones
         whole = merged(compressed_parts(data, options.progress))
         data = data.in_schema(whole.schema) if isinstance(data, Stream) and data.rereadable else None
     if options.validation is not None:

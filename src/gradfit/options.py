@@ -1,4 +1,4 @@
-"""The one list of options: and their checks. `fit` says what each means."""
+"""The one list of options, and their checks. `fit` says what each means."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields

@@ -46,12 +46,12 @@ def routes(shape: Shape, options: Options) -> list[Route]:
     """Those worth trying, the cheapest first."""
     wishes = _Wishes(options)
     if shape.kind == "stream":
-        return [_as_rows_arrive(shape, wishes)]
-    found = _in_the_loop(shape, wishes)
+        return [_arrival_route(shape, wishes)]
+    found = _loop_routes(shape, wishes)
     if _suits_a_working_set(shape, wishes):
         found = [found[-1]._replace(solver=by_working_set, inner=_on_a_factor(wishes), is_retry=False)]
     elif _suits_passes(shape, wishes, found[0]):
-        found = [_in_passes(options.is_pinball)]
+        found = [_passes_route(options.is_pinball)]
     if wishes.may_have_no_scale and shape.features <= NEWTON_COLUMNS:
         median = routes(shape, replace(options, loss=WITH_NO_SCALE))
         found.append(found[-1]._replace(solver=with_no_scale, inner=tuple(median), is_retry=True))
@@ -212,7 +212,7 @@ def _name(wishes: _Wishes, method: str, precondition: PreconditionName) -> str:
     return prefixes.get(precondition, "") + method
 
 
-def _in_the_loop(shape: Shape, wishes: _Wishes) -> list[Route]:
+def _loop_routes(shape: Shape, wishes: _Wishes) -> list[Route]:
     options, m, n = wishes.options, shape.rows, shape.features
     if shape.kind == "compressed":
         name = {"name": "qr" if shape.is_exact else "normal"} if wishes.is_direct else {}
@@ -228,7 +228,8 @@ def _in_the_loop(shape: Shape, wishes: _Wishes) -> list[Route]:
         is_wide_and_tall = n >= FLOAT32_COLUMNS and m >= FLOAT32_ROWS_PER_COLUMN * n
         if wishes.is_refined and is_wide_and_tall and shape.kind != "device" and not options.has_kinks:
             found.append(_route(wishes, "float32 cholesky", allowed_error=FLOAT32_PRODUCTS_ERROR))
-        found += _on_a_factor(wishes, shape.length)[m <= n or options.method == "qr" :]
+        cholesky, qr = _on_a_factor(wishes, shape.length)
+        found += [qr] if m <= n or options.method == "qr" else [cholesky, qr]
     if wishes.needs_no_factor and n > FREE_FACTOR_COLUMNS:
         found.insert(0, _route(wishes, "rows alone", shape.length, inner=tuple(found)))
     return found
@@ -239,19 +240,17 @@ def _on_a_factor(wishes: _Wishes, rows: int = 0) -> tuple[Route, ...]:
     allowed = CORRECTABLE_ERROR if wishes.is_refined or wishes.costs_on_rows else final_error(wishes.options)
     if wishes.is_direct:
         allowed = NORMAL_EQUATION_ERROR
-    exact = _route(wishes, "qr", rows)
-    return exact._replace(form="cholesky", allowed_error=allowed), exact._replace(
-        name="qr"
-    ) if wishes.is_direct else exact
+    qr = _route(wishes, "qr", rows)
+    return qr._replace(form="cholesky", allowed_error=allowed), qr._replace(name="qr") if wishes.is_direct else qr
 
 
-def _in_passes(is_pinball: bool) -> Route:
-    """Its solver fits samples and bands of the rows in the loop."""
+def _passes_route(is_pinball: bool) -> Route:
+    """Its solver fits samples and bands of the rows in the loop. The method and the form are those of such fits."""
     inner = _on_a_factor(_Wishes(Options(loss="absolute")))
     return inner[0]._replace(name=inner[0].name if is_pinball else "newton", solver=in_passes, inner=inner)
 
 
-def _as_rows_arrive(shape: Shape, wishes: _Wishes) -> Route:
+def _arrival_route(shape: Shape, wishes: _Wishes) -> Route:
     options = wishes.options
     if options.batch_size is None:  # the last window may be short, but that mustn't shrink its batches
         wishes = _Wishes(replace(options, batch_size=usual_batch(max(shape.length, 1))))

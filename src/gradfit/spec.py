@@ -53,7 +53,7 @@ class Spec:
 def huber(threshold: float) -> Huber:
     """The Huber loss with a fixed threshold, in y's units. `loss="huber"` estimates one instead.
 
-    >>> huber(1.0)(jnp.array([0.5, 3.0])).tolist()
+    >>> huber(1.0)(np.array([0.5, 3.0])).tolist()
     [0.125, 2.5]
     """
     return Huber(_checked("threshold", threshold, lambda value: value > 0, "a positive number"))
@@ -62,7 +62,7 @@ def huber(threshold: float) -> Huber:
 def quantile(q: float) -> Pinball:
     """The loss whose fit lies above this share of the rows: q·(y − h) where y is higher, and (1 − q)·(h − y) elsewhere.
 
-    >>> quantile(0.75)(jnp.array([-4.0, 4.0])).tolist()
+    >>> quantile(0.75)(np.array([-4.0, 4.0])).tolist()
     [3.0, 1.0]
     """
     q = _checked("q", q, lambda value: 0 < value < 1, "between 0 and 1")

@@ -161,9 +161,9 @@ def test_a_slope_of_zero_converges(y, method):
     np.testing.assert_allclose(gradfit.fit(z, y, method=method).theta, [y.mean(), 0], atol=1e-14)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [*range(30), 57, 58, 62, 87])
 def test_columns_that_fade_into_rounding_are_fitted_as_well_as_lapack_fits_them(seed):
-    X, y = problem(40, 5, condition=10.0 ** (18 + seed / 3), seed=seed)
+    X, y = problem(40, 5, condition=10.0 ** (18 + seed % 30 / 3), seed=seed)
     with pytest.warns(gradfit.RankWarning):
         model = gradfit.fit(X, y)
     assert model.cost <= 1.1 * np.mean((c_[np.ones(40), X] @ lstsq_theta(X, y) - y) ** 2) / 2

@@ -17,6 +17,7 @@ DescentName: TypeAlias = Literal["auto", "gd", "momentum", "nesterov", "cg", "ad
 Schedule: TypeAlias = Callable[[Any], Any]  # the step's number → the learning rate
 
 _ADAM_RATE = 0.1  # Adam steps about this far, and preconditioning puts the answer about 1 away
+# A transformation doesn't say which arguments it takes, and some refuse any others. So each list is tried in turn.
 _KNOWN_NEEDS = (("value", "grad", "value_fn"), ("value", "obj_fn"), ("grad_fn",))
 
 
@@ -240,9 +241,6 @@ METHODS: dict[str, type[Method]] = {
     "sgd": GradientDescent,  # in batches
     "svrg": GradientDescent,  # in batches whose gradients are corrected
 }
-
-
-# A transformation doesn't say which arguments it takes, and some refuse any others. So each list is tried in turn.
 
 
 def optax() -> Any:

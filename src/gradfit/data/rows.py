@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from gradfit.data.devices import cpu_devices, is_in_host_memory, placed_like, take_rows
-from gradfit.data.schema import Omissions, Schema
+from gradfit.data.schema import Omissions, Schema, refuse_unlike_indexes
 from gradfit.linalg import EPS, Array, as_columns
-from gradfit.support.checks import check_shapes, refuse_crowded_integers, refuse_unlike_indexes, without_a_copy
+from gradfit.support.checks import check_shapes, refuse_crowded_integers, without_a_copy
 from gradfit.support.programs import compiled
 
 _SMALL_VALUES = 5_000  # a pass over these in doubled precision costs about as much as a fit's fixed overhead

@@ -76,7 +76,10 @@ class Found:
 
 
 class Shape(NamedTuple):
-    """All that the choice of route may know of the data. A stream's is that of its first rows."""
+    """All that the choice of route may know of the data.
+
+    Only mini-batches see a "stream", and know it by its first rows. For other fits a stream is "compressed" already.
+    """
 
     kind: Literal["dense", "sparse", "device", "compressed", "stream"]  # "dense" is an array in host memory
     rows: int  # of positive weight

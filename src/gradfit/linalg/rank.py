@@ -28,6 +28,7 @@ _MOST_NOISE = 0.01  # of a column's spread: one that is merely offset keeps two 
 _SAFE_DISTANCE = 2  # columns this many times their noise from being collinear need no closer look
 _SHARE_NOISE = 4  # a basic column's share in a dependent one is rounding if it is within this many times its noise
 _SMALL_SHARE = 0.1  # and if it also makes up less than this much of that column
+_EXACT_MIX = 0.1  # of a column's noise: what is left by a mix that is exact, and not merely close
 _FEW_SHARES = 32  # a mix of more columns than this isn't worth a fit of its own
 _INTERCEPT_DRIFT = 1e-6  # of the columns' size: an intercept that moves less along a flat direction is determined
 
@@ -148,7 +149,7 @@ def _without_rounding(mix: Array, basic: Array, inverse: Array, norms: Array) ->
         for column in np.flatnonzero(~are_small_together & (is_kept.sum(axis=0) <= _FEW_SHARES)):
             kept, lost = basic[:, is_kept[:, column]], basic @ negligible[:, column]
             more = np.linalg.lstsq(kept, lost)[0]
-            if np.linalg.norm(kept @ more - lost) <= _SHARE_NOISE * rank:
+            if np.linalg.norm(kept @ more - lost) <= _EXACT_MIX:
                 cleaned[:, column] -= negligible[:, column]
                 cleaned[is_kept[:, column], column] += more
     return cleaned

@@ -1,4 +1,7 @@
-"""The solvers, one in each file; start at running.py. This file has all that a solver is told."""
+"""The solvers and their parts. This file has all that a solver is told.
+
+Start at running.py, whose `in_the_loop` is the usual solver. The others are in working_set.py, arriving.py and robust/.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,9 +16,6 @@ from jax.typing import DTypeLike
 from gradfit.core.curvature import Start, at_zero
 from gradfit.core.history import History
 from gradfit.core.losses import Function, as_loss
-from gradfit.core.losses import LossFunction as LossFunction
-from gradfit.core.losses import LossName as LossName
-from gradfit.core.losses import Pinball as Pinball
 from gradfit.core.methods import Method, Schedule, Tuning
 from gradfit.core.objective import Place
 from gradfit.core.penalty import Penalty
@@ -26,11 +26,7 @@ from gradfit.errors import MAX_HISTORY_VALUES
 from gradfit.linalg import Array, Scalar, as_columns, as_key, as_step, namespace
 from gradfit.linalg.preconditioner import Precondition
 from gradfit.methods.batches import Batches
-from gradfit.spec import Bounds as Bounds
 from gradfit.spec import Spec
-from gradfit.spec import as_penalty as as_penalty
-from gradfit.spec import has_kinks as has_kinks
-from gradfit.spec import is_given as is_given
 from gradfit.support.checks import Precision, Seed, checked_dtype, key_words
 from gradfit.support.programs import compiled
 

@@ -35,7 +35,6 @@ _STRETCH_GROWTH = 8  # the most that one timing may lengthen the next stretch
 _PLACED_VALUES = 10_000  # handing a smaller array over with each call is quicker than placing it once
 _AXES = ("seeds", "rates")
 _TOGETHER_VALUES = 2**24  # residuals held at once by runs that step together on the rows
-whole = compiled(loop.run, static=1)
 
 
 class Watcher(Protocol):
@@ -67,7 +66,7 @@ def drive(
     place = task.pool.place if task.pool else Place()
     task = with_longer_pool(recipe, stacked([task, *others]) if others else task)
     if is_brief and not resume:  # one call, and so a third of the overhead
-        result = whole(recipe, task)
+        result = run_to_end(recipe, task)
     else:
         watcher = WATCHER.get()
         with progress_bar(progress, "steps", int(task.settings.max_steps)) as report:
@@ -125,6 +124,9 @@ def _is_brief(recipe: Recipe, task: Task) -> bool:
     is_newton = recipe.precondition == "whiten" and task.settings.loss.is_quadratic and recipe.chooses_rate
     is_plain = recipe.method.traits.is_linear and recipe.method.traits.stays_at_first and not task.pool
     return is_newton and is_plain and bool(task.settings.tol > 0)
+
+
+run_to_end = compiled(loop.run, static=1)
 
 
 @partial(compiled, static=1)

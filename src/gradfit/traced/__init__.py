@@ -17,6 +17,7 @@ from gradfit.core.result import Result
 from gradfit.core.task import Recipe, Settings, StopName
 from gradfit.data.compressed import Compressed
 from gradfit.data.devices import is_in_host_memory
+from gradfit.data.schema import refuse_unlike_indexes
 from gradfit.linalg import Array, Scalar, as_columns, epsilon
 from gradfit.linalg.matrices import Matrix
 from gradfit.linalg.preconditioner import PreconditionName
@@ -34,7 +35,6 @@ from gradfit.support.checks import (
     check_shapes,
     is_operator,
     lists_its_options,
-    refuse_unlike_indexes,
     without_a_copy,
 )
 from gradfit.support.jax_settings import arithmetic

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradfit.data.schema import Schema
+from gradfit.data.schema import Schema, pandas_index
 from gradfit.data.tables.cells import MISSING, label
-from gradfit.support.checks import pandas_index
 
 READING_OPTIONS = ("categorical", "exclude", "na", "encoding", "sheet")
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from gradfit.data.schema import Batch, Column, Omissions, Schema, check_indicators
+from gradfit.data.schema import Batch, Column, Omissions, Schema, check_indicators, refuse_unlike_indexes
 from gradfit.data.tables.arguments import USUAL_READING, Reading, as_names, is_frame, separate_names
 from gradfit.data.tables.cells import MISSING, Cells, Chunk, Parts, Reader, TextCells, label, refuse
 from gradfit.data.tables.columns import (
@@ -29,7 +29,6 @@ from gradfit.data.tables.frames import FrameReader
 from gradfit.data.tables.kinds import ColumnNames, detect_kinds, select
 from gradfit.data.tables.text import TextFile
 from gradfit.errors import MAX_LEVELS, EmptyTableError
-from gradfit.support.checks import refuse_unlike_indexes
 
 Unseen: TypeAlias = Literal["raise", "nan"]
 

@@ -6,19 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from gradfit.core.history import History, joined
-from gradfit.core.losses import HUBER_THRESHOLD as HUBER_THRESHOLD
 from gradfit.core.losses import WITH_NO_SCALE, as_loss
-from gradfit.core.losses import Pinball as Pinball
 from gradfit.core.result import CONVERGED, Result, Status
 from gradfit.core.stopping import finalise
-from gradfit.data.compressed import compress_chunk as compress_chunk
 from gradfit.data.residuals import exactly_transformed
-from gradfit.data.rows import Rows as Rows
 from gradfit.data.source import Source, Subset
 from gradfit.linalg import EPS, typical_deviation
 from gradfit.linalg.factor import CORRECTABLE_ERROR
 from gradfit.linalg.preconditioner import rounding_error, slope_size
-from gradfit.options import Options as Options
 from gradfit.solve import Plan
 from gradfit.solve.host_loop import Visit, followed
 from gradfit.solve.prepare import Prepared, factored
