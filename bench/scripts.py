@@ -5,6 +5,8 @@ import sys
 import tempfile
 from functools import partial
 
+import numpy as np
+
 from bench.report import ratio, seconds, shown
 from bench.timing import process, race
 
@@ -30,10 +32,50 @@ JOBS = {
         f"[{SGD.format('rate')} for rate in (1e-4, 1e-3, 1e-2)]",
     ),
 }
+OPTIMIZER = """
+import jax, numpy as np, optax
+rng, rates = np.random.default_rng(0), np.geomspace(1e-4, 1e-2, 20)
+X = rng.standard_normal((20_000, 20))
+y = X @ rng.standard_normal(20) + rng.standard_normal(20_000)
+def mine(rate):
+    return optax.chain(optax.scale_by_rms(), optax.trace(0.5), optax.scale(-rate))
+"""
+GRIDS = {
+    "ours": """
+import gradfit
+options = dict(batch_size=8, count="batches", sampling="replace", max_steps=20_000, tol=0, history=False)
+print(gradfit.sweep(X, y, rates, seeds=20, method=mine, **options).costs.mean())
+""",
+    "theirs": """
+jax.config.update("jax_enable_x64", True)
+def cost(theta, X, y):
+    return ((theta[0] + X @ theta[1:] - y) ** 2).mean() / 2
+@jax.jit
+def run(X, y, rate, seed):
+    optimizer, theta = mine(rate), np.zeros(21)
+    def step(carry, rows):
+        update, state = optimizer.update(jax.grad(cost)(carry[0], X[rows], y[rows]), carry[1])
+        return (carry[0] + update, state), None
+    batches = jax.random.randint(jax.random.key(seed), (20_000, 8), 0, len(y))
+    return cost(jax.lax.scan(step, (theta, optimizer.init(theta)), batches)[0][0], X, y)
+X, y = jax.device_put((X, y))
+print(np.mean([run(X, y, rate, seed) for rate in rates for seed in range(20)]))
+""",
+}
 
 
 def run(arguments):
-    return {"scripts": [shown(_time(job, *calls)) for job, calls in JOBS.items()]}
+    return {"scripts": [shown(_time(job, *calls)) for job, calls in JOBS.items()], "optimizer script": [_grid()]}
+
+
+def _grid():
+    scripts = {name: partial(_script, OPTIMIZER + code) for name, code in GRIDS.items()}
+    ours, theirs = race(scripts, rounds=1, budget=60).values()
+    assert np.isclose(float(ours.result[0]), float(theirs.result[0]), rtol=0.5)
+    row = {"job": "20 rates × 20 seeds, 20,000 batches of 8 from 20,000 × 20", "`sweep`": seconds(ours.seconds)}
+    return shown(
+        row | {"a loop over a jitted scan": seconds(theirs.seconds), "speed-up": ratio(theirs.seconds / ours.seconds)}
+    )
 
 
 def _time(job, ours, theirs):

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.optimize
 
 import gradfit
-from bench import gradients, workloads
+from bench import general_gradients, gradients, workloads
 from bench.report import ratio, seconds, shown
 from bench.timing import race
 
@@ -17,7 +17,22 @@ SCIPY_TOLERANCE = 1e-4  # of the gradient's norm; check_grad returns a differenc
 
 
 def run(arguments):
-    return {"verify": _counts(20 if arguments.quick else 320), "verify speed": _speeds()}
+    general = _general_counts(14 if arguments.quick else 100)
+    return {"verify": _counts(20 if arguments.quick else 320), "verify general": general, "verify speed": _speeds()}
+
+
+def _general_counts(cases):
+    counts = {cost: Counter(dict.fromkeys(("right gradients", "false alarms"), 0)) for cost in ("JAX", "NumPy")}
+    for seed in range(cases):
+        case, count = general_gradients.case(seed), counts["NumPy" if seed % 2 else "JAX"]
+        right, wrong = case.verify(False), case.verify(True)
+        if not right.ok or (wrong.ok and case.can_show):
+            shown({"case": case.label, "diagnosis": right.diagnosis})
+        count.update(
+            {"right gradients": 1, "false alarms": int(not right.ok), "mistakes": 1, "caught": int(not wrong.ok)}
+        )
+        count["missed, below float32's rounding"] += wrong.ok and not case.can_show
+    return [{"cost in": cost, **count} for cost, count in counts.items()]
 
 
 def _counts(cases):

@@ -35,6 +35,8 @@ def described(given: Mapping[str, Any], more: Mapping[str, Any], has_rows: bool)
     values = {name: getattr(options, name) for name in names if name not in _OWN}
     values |= {"dtype": options.float_type.__name__, "seed": str(as_integer(options.seed))}
     values |= {"tol": options.tolerance(), "max_steps": options.step_limit()}
+    if callable(options.method):
+        values["method"] = options.method(0.1)
     if options.theta0 is None or (isinstance(options.theta0, str) and options.theta0 == "zeros"):
         values["theta0"] = 0
     lower, upper = values.pop("bounds") or (None, None)

@@ -17,6 +17,7 @@ from gradfit.job import opened
 from gradfit.linalg.preconditioner import PreconditionName
 from gradfit.messages import outcome, reported
 from gradfit.methods.batches import CountName, SamplingName
+from gradfit.methods.schedules import is_constant
 from gradfit.model import Model
 from gradfit.options import DEFAULTS, DIRECT, MethodName
 from gradfit.routes import routes
@@ -72,7 +73,7 @@ def _continued(arguments: Mapping[str, Any]) -> Any:
 def _may_replace(name: str, earlier: Any, given: Any) -> bool:
     """A loss is known by its values. Schedules and optax objects need only be of the same kind."""
     if name in ("learning_rate", "momentum"):
-        return earlier is not None and callable(earlier) == callable(given)
+        return earlier is not None and is_constant(earlier) == is_constant(given)
     if name == "seed":
         return as_integer(earlier) == as_integer(given)
     if name == "dtype":
@@ -101,8 +102,8 @@ def fit(
     standardize: bool | None = False,
     loss: LossName | LossFunction = "squared",
     method: MethodName | Optimizer = "auto",
-    learning_rate: float | Schedule | None = None,
-    momentum: float | None = None,
+    learning_rate: Schedule | None = None,
+    momentum: Schedule | None = None,
     precondition: PreconditionName | None = None,
     batch_size: int | None = None,
     count: CountName = "epochs",
@@ -143,9 +144,11 @@ def fit(
         bounds: (lower, upper) on the slopes. Each is a number, holds one for each slope, or is None.
         standardize: whether to penalise the slopes of standardized columns. θ stays in your units.
         loss: "squared", "huber", "absolute", `huber(threshold)`, `quantile(q)`, or a JAX function of the residuals.
-        method: a name or an optax transformation. "auto" chooses the fastest way to the answer.
-        learning_rate: α in θ ← θ − α∇J, or an optax schedule. Left out, it comes from the curvature.
-        momentum: for "momentum" and "nesterov". Left out, it comes from the curvature.
+        method: a name, an optax transformation, or a function from a rate to one, such as `optax.adam`.
+            "auto" chooses the fastest way to the answer.
+        learning_rate: α in θ ← θ − α∇J: a number, an optax schedule, or an array with one for each update, which
+            repeats when it runs out. Left out, it comes from the curvature.
+        momentum: for "momentum" and "nesterov", in the same forms. Left out, it comes from the curvature.
         precondition: the change of variables that the method sees. With a rate of yours, the default is "none".
         batch_size: the rows in each mini-batch.
         count: whether a step, for `max_steps` and the history, is one of the "epochs" or one of the "batches".

@@ -8,6 +8,7 @@ import numpy as np
 from gradfit.core.losses import Huber, as_loss
 from gradfit.errors import ConvergenceWarning, DivergenceError, RankWarning
 from gradfit.job import Job
+from gradfit.methods.schedules import is_constant
 from gradfit.model import Model
 from gradfit.options import DEFAULTS, Options
 from gradfit.solve.running import Solution, stable_rate
@@ -48,11 +49,12 @@ def undetermined_columns(model: Model, solution: Solution) -> str | None:
         return f"a whole set of slopes has the least cost, so those of these columns are not unique: {listed}"
     if spec.has_kinks:
         return f"these columns are constant or collinear, and tie, so their slopes may not be unique: {listed}"
-    cause = "more than the rows can determine" if model.rows <= len(names) else "constant or collinear"
-    if route.is_direct or (route.is_automatic and model.converged):
-        return f"these columns are {cause}, so the slopes of least norm were returned: {listed}"
-    seen = f"{model.method} ran with precondition={model.precondition!r}"
-    return f"these columns are {cause}, so their slopes are not unique, and depend on the way taken ({seen}): {listed}"
+    outcome = "the slopes of least norm were returned"
+    if not (route.is_direct or (route.is_automatic and model.converged)):
+        outcome = f"the slopes depend on the way taken ({model.method} ran with precondition={model.precondition!r})"
+    if model.rows <= len(names):
+        return f"{len(names):,} columns are more than the rows can determine, so {outcome}"
+    return f"these columns are constant or collinear, so {outcome}: {listed}"
 
 
 def _divergence(solution: Solution, options: Options) -> DivergenceError:
@@ -79,7 +81,9 @@ def _divergence(solution: Solution, options: Options) -> DivergenceError:
     else:
         limit = f"The largest stable learning rate for {method} here is"
     remedy = "lower learning_rate, or leave it out"
-    if not isinstance(options.method, str):
+    if callable(options.method):
+        remedy = "lower learning_rate, and check that the optimizer's updates point downhill"
+    elif not isinstance(options.method, str):
         remedy = "check that the optimizer's updates point downhill, and if it has a rate, lower that"
     rate = stable_rate(solution.prepared, solution.plan)
     return DivergenceError(f"{blew_up}. {limit} {rate:.4g}; {remedy}", rate)
@@ -92,8 +96,7 @@ def _shortfall(model: Model, solution: Solution, options: Options) -> str:
         return f"the validation cost was still falling after {model.steps:,} steps; raise max_steps"
     if model.status == "max_steps":
         remedies = ["raise max_steps"]
-        has_constant_rate = options.learning_rate is not None and not callable(options.learning_rate)
-        if route.batches and has_constant_rate and not (route.batches.corrects or options.average):
+        if route.batches and is_constant(options.learning_rate) and not (route.batches.corrects or options.average):
             remedies = [
                 "batches at a constant rate only hover near the optimum, so give a decaying schedule or average"
             ]

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any, Literal, TypeAlias, get_args
 
-import jax
 import numpy as np
 
 from gradfit.core.losses import as_loss
@@ -15,9 +15,10 @@ from gradfit.data.given import Columns, Missing
 from gradfit.linalg.preconditioner import PreconditionName
 from gradfit.methods.batches import CountName, SamplingName
 from gradfit.methods.proximal import PROXIMAL_METHODS
+from gradfit.methods.schedules import check_schedule
 from gradfit.solve import Controls
 from gradfit.spec import Spec, check_bounds, check_strength
-from gradfit.support.checks import check_choice, check_count, check_number, checked_dtype, key_words
+from gradfit.support.checks import check_choice, check_count, check_number, checked_dtype, key_words, traced_shape
 
 DirectName: TypeAlias = Literal["normal", "qr"]
 MethodName: TypeAlias = DescentName | DirectName
@@ -88,7 +89,9 @@ class Options(Spec, Controls):
             () if takes_no_steps else traits.takes,
             self.method if isinstance(self.method, str) else "from optax",
         )
-        if self.learning_rate is not None and "learning_rate" not in takes:
+        if callable(self.method) and self.learning_rate is None:
+            raise ValueError("this method is a function of the rate, so give a learning_rate; `sweep` tries several")
+        if self.learning_rate is not None and ("learning_rate" not in takes or _is_transformation(self.method)):
             raise ValueError(f"method {name} sets its own steps, so leave out learning_rate")
         if self.batch_size is not None and "batch_size" not in takes:
             raise ValueError(f"method {name} needs every row at each step, so leave out batch_size")
@@ -137,19 +140,15 @@ def _is_chosen(name: str, value: Any) -> bool:
 def check_option(name: str, value: Any) -> None:
     if name in _CHOICES:
         check_choice(name, value, _CHOICES[name])
-    elif name == "method" and not (hasattr(value, "init") and hasattr(value, "update")):
+    elif name == "method" and callable(value):
+        if traced_shape(partial(_rate_if_it_suits, value), (), np.float32) != ():
+            raise ValueError("a function as method must turn a rate into an optax transformation, with jax.numpy alone")
+    elif name == "method" and not _is_transformation(value):
         check_choice(name, value, ("auto", *METHODS, *DIRECT), " or an optax transformation such as optax.adam(0.1)")
     elif name == "theta0" and isinstance(value, str):
         check_choice(name, value, ("zeros", "random"), " or an array")
-    elif name == "learning_rate" and callable(value):
-        if _traced_shape(value, (), np.int32) != ():
-            raise ValueError(
-                "a schedule must turn a step into one rate with jax.numpy: index a jnp.array, and branch with jnp.where"
-            )
-    elif name == "learning_rate":
-        check_number(name, value, lambda rate: rate > 0, "a positive number")
-    elif name == "momentum":
-        check_number(name, value, lambda momentum: 0 <= momentum < 1, "at least 0 and below 1")
+    elif name in ("learning_rate", "momentum"):
+        check_schedule(name, value)
     elif name in ("l1", "l2"):
         check_strength(name, value)
     elif name == "bounds":
@@ -162,13 +161,13 @@ def check_option(name: str, value: Any) -> None:
         key_words(value)
     elif name == "dtype":
         checked_dtype(value)
-    elif name == "loss" and not as_loss(value).is_convex and _traced_shape(value, (3, 2), np.float32) != (3, 2):
+    elif name == "loss" and not as_loss(value).is_convex and traced_shape(value, (3, 2), np.float32) != (3, 2):
         raise ValueError("loss must be written with jax.numpy, and return one value for each residual")
 
 
-def _traced_shape(function: Any, shape: tuple[int, ...], dtype: type) -> tuple[int, ...] | None:
-    """Of its result. None if it can't be traced."""
-    try:
-        return getattr(jax.eval_shape(function, jax.ShapeDtypeStruct(shape, dtype)), "shape", None)
-    except jax.errors.JAXTypeError:
-        return None
+def _is_transformation(value: Any) -> bool:
+    return hasattr(value, "init") and hasattr(value, "update")
+
+
+def _rate_if_it_suits(function: Any, rate: Any) -> Any:
+    return rate if _is_transformation(function(rate)) else None

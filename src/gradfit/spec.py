@@ -11,7 +11,7 @@ import numpy as np
 from gradfit.core.losses import Huber, LossFunction, LossName, Pinball, as_loss
 from gradfit.core.penalty import Kinks, Penalty
 from gradfit.linalg import Array, Scalar, namespace
-from gradfit.support.checks import check_number
+from gradfit.support.checks import check_number, one_or_several
 
 PerSlope: TypeAlias = Scalar | Sequence[float]
 Bounds: TypeAlias = tuple[PerSlope | None, PerSlope | None]
@@ -78,15 +78,15 @@ def _checked(name: str, value: float, allows: Callable[[float], bool], wanted: s
 
 def as_penalty(features: int, l1: Any = 0.0, l2: Any = 0.0, bounds: Any = None) -> Penalty:
     """Kinks always come whole, so that a lasso and a bounded fit compile the same program."""
-    given = _values("l2", l2)
+    given = one_or_several("l2", l2)
     ridge: Scalar = _for_each_slope("l2", given, features) if given.ndim else given
     if isinstance(ridge, np.ndarray) and not ridge.ndim:
         ridge = float(ridge)
     if not has_kinks(l1, bounds):
-        if (zeros := _values("l1", l1)).ndim:  # a wrong number of them is still a mistake
+        if (zeros := one_or_several("l1", l1)).ndim:  # a wrong number of them is still a mistake
             _for_each_slope("l1", zeros, features)
         return Penalty(ridge)
-    named = zip(("l1", "bounds", "bounds"), (_values("l1", l1), *_sides(bounds)), strict=True)
+    named = zip(("l1", "bounds", "bounds"), (one_or_several("l1", l1), *_sides(bounds)), strict=True)
     return Penalty(ridge, Kinks(*(_for_each_slope(name, values, features) for name, values in named)))
 
 
@@ -96,12 +96,12 @@ def has_kinks(l1: Any, bounds: Any) -> bool:
 
 def is_given(strength: Any) -> bool:
     """A traced one may not be zero."""
-    values = _values("the penalty", strength)
+    values = one_or_several("the penalty", strength)
     return isinstance(values, jax.Array) or bool(values.any())
 
 
 def check_strength(name: str, given: Any) -> None:
-    values = _values(name, given)
+    values = one_or_several(name, given)
     if isinstance(values, np.ndarray) and not (np.isfinite(values) & (values >= 0)).all():
         raise ValueError(f"{name} must be a number, at least 0, or one for each slope; not {given!r}")
 
@@ -123,23 +123,10 @@ def _sides(bounds: Any) -> tuple[Array, Array]:
     def side(given: Any, unbounded: float) -> Array:
         if isinstance(given, list | tuple):
             given = [unbounded if value is None else value for value in given]
-        return _values("bounds", unbounded if given is None else given)
+        return one_or_several("bounds", unbounded if given is None else given)
 
     lower, upper = bounds or (None, None)
     return side(lower, -np.inf), side(upper, np.inf)
-
-
-def _values(name: str, given: Any) -> Array:
-    if type(given) is float:
-        return np.array(given)
-    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given))
-    try:
-        values = jax.numpy.asarray(given) if is_traced else np.asarray(given)
-        if values.ndim <= 1 and values.dtype.kind in "biuf":
-            return values if is_traced else values.astype(np.float64)
-    except ValueError:
-        pass
-    raise ValueError(f"{name} must be a number, or one for each slope; not {given!r}")
 
 
 def _for_each_slope(name: str, values: Array, features: int) -> Array:

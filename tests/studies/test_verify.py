@@ -1,4 +1,5 @@
 import json
+import math
 from pathlib import Path
 
 import jax
@@ -9,7 +10,7 @@ import scipy.sparse
 from support import problem, s, t, z
 
 import gradfit
-from bench import gradients
+from bench import general_gradients, gradients
 from gradfit.cli import main
 
 DATA = {
@@ -73,8 +74,7 @@ def test_a_gradient_of_the_users_own_cost(dtype):
     X, y = map(dtype, DATA["plain"])
     assert gradfit.verify(X, y, gradient, cost=cost).ok
     assert not gradfit.verify(X, y, lambda *arguments: gradient(*arguments, shrink=0.99), cost=cost).ok
-    with pytest.raises(ValueError, match="JAX function"):
-        gradfit.verify(X, y, gradient, cost=lambda theta, X, y: np.sum(np.exp(theta)))
+    assert not gradfit.verify(X, y, gradient, cost=lambda theta, X, y: np.sum(np.exp(theta))).ok
 
 
 def test_many_equal_rows_raise_no_false_alarm():
@@ -294,3 +294,83 @@ def test_a_constant_in_the_cost_hides_no_mistake():
     report = gradfit.verify(X[:, None], y, doubled, loss=lambda r: jnp.logaddexp(r, -r))
     assert not report.ok
     assert "2" in report.diagnosis
+
+
+@pytest.mark.parametrize("seed", range(28))
+def test_general_functions_raise_no_false_alarm_and_their_mistakes_are_caught(seed):
+    case = general_gradients.case(seed, sizes=(2, 5))
+    right = case.verify(False)
+    assert right.ok, (case.label, right)
+    assert ("finite differences: agree" in str(right)) == bool(seed % 2)
+    assert not (case.can_show and case.verify(True).ok), case.label
+
+
+def test_the_data_of_a_users_cost_is_untouched():
+    seen, words = [], ["a", "bb"]
+
+    def gradient(p, *data):
+        seen.append(data)
+        return 2 * p
+
+    for data in [(words, None), (np.arange(6, dtype=np.uint8).reshape(3, 2), np.array([True, False, True]))]:
+        assert gradfit.verify(*data, gradient, cost=lambda p, *_: (p**2).sum(), params=np.ones(4)).ok
+    assert seen[0][0] is words
+    assert [part.dtype for part in seen[-1]] == [np.uint8, bool]
+    with pytest.raises(ValueError, match="give params"):
+        gradfit.verify(words, cost=lambda p, _: p.sum())
+    with pytest.raises(ValueError, match="needs X and y"):
+        gradfit.verify(gradient=gradient)
+
+
+def test_a_function_that_raises_gives_a_failed_report():
+    def broken(*_):
+        raise KeyError("w2")
+
+    for name, options in {
+        "gradient": {"gradient": broken},
+        "Hessian": {"hessian": broken},
+        "cost": {"cost": broken},
+    }.items():
+        report = gradfit.verify(X, y, **options)
+        assert str(report).startswith(f"Your {name} raised KeyError('w2'); it was given theta (3,)")
+        assert not report.to_dict()["ok"]
+
+
+def test_a_cost_in_plain_python_may_leave_its_domain_and_have_a_hessian():
+    options = {"cost": lambda x: sum(map(math.log, x)), "gradient": lambda x: 1 / x, "params": np.array([1e-3, 4.0])}
+    report = gradfit.verify(hessian=lambda x: np.diag(-(x**-2)), **options)
+    assert report.ok, report
+    assert len(gradfit.plot.verify(report).axes) == 2
+    assert gradfit.verify(hessian=lambda x: np.diag(x**-2), **options).diagnosis == "Your Hessian has the wrong sign."
+    with pytest.raises(ValueError, match="give a gradient"):
+        gradfit.verify(cost=options["cost"], params=np.ones(2))
+
+
+def test_a_numpy_cost_in_float32_is_allowed_for_and_a_noisy_one_proves_nothing():
+    options, rng = {"gradient": np.cos, "params": np.array([0.3, 1.1])}, np.random.default_rng(0)
+    assert gradfit.verify(cost=lambda x: float(np.sin(np.float32(x)).sum()), **options).ok
+    assert "too noisy" in gradfit.verify(cost=lambda x: np.sin(x).sum() + rng.normal(), **options).diagnosis
+
+
+@pytest.mark.parametrize(("size", "place"), [(40, "theta[7]"), (5000, "differences in")])
+def test_a_numpy_cost_of_many_parameters_takes_few_calls(size, place):
+    calls = []
+
+    def cost(x):
+        calls.append(1)
+        return np.sin(x).sum()
+
+    assert gradfit.verify(cost=cost, gradient=np.cos, params=np.ones(size)).ok
+    assert len(calls) < 6000
+    report = gradfit.verify(cost=cost, gradient=lambda x: np.cos(x) * (np.arange(size) != 7), params=np.ones(size))
+    assert place in report.diagnosis
+
+
+def test_an_array_that_the_cost_closes_over_still_serves_in_32_bits():
+    order = np.array([2, 0, 1])
+
+    def cost(x):
+        return (jnp.asarray(x)[order] ** 3).sum()
+
+    assert gradfit.verify(cost=cost, gradient=jax.grad(cost), params=np.ones(3)).ok
+    assert cost(jnp.ones(3)) == 3

@@ -67,7 +67,7 @@ def launch() -> NoReturn:
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     gc.set_threshold(100_000)  # importing JAX makes objects by the million, and next to no garbage
     status = main()
-    if "gradfit.data.hosts" in sys.modules or "verify" in sys.argv[1:2]:  # peers or a user's script must wind down
+    if "gradfit.data.hosts" in sys.modules or sys.argv[1] in ("verify", "bench"):  # peers or scripts must wind down
         sys.exit(status)
     for stream in (sys.stdout, sys.stderr):
         stream.flush()

@@ -7,6 +7,7 @@ import argparse
 import io
 import itertools
 import os
+import runpy
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,22 @@ def count(text: str) -> int:
     if not float(text).is_integer():
         raise ValueError(text)
     return int(float(text))
+
+
+def defined(place: str, scripts: dict[str, dict[str, Any]], is_function: bool) -> Any:
+    """Each script runs once."""
+    script, _, name = place.rpartition(":")
+    if not script:
+        raise ValueError(f"name it as SCRIPT:NAME, such as mine.py:gradient; not {place!r}")
+    if script not in scripts:
+        try:
+            scripts[script] = runpy.run_path(script)
+        except Exception as error:
+            raise ValueError(f"running {script} raised {error!r}") from None
+    value = scripts[script].get(name)
+    if value is None or (is_function and not callable(value)):
+        raise ValueError(f"{script} defines no {'function' if is_function else 'value'} {name!r}")
+    return value
 
 
 def check_outputs(outputs: Sequence[str | None], inputs: Sequence[str] = ()) -> None:

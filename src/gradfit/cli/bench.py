@@ -4,19 +4,22 @@ import argparse
 import itertools
 import json
 import math
+import sys
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import gradfit
-from gradfit.cli.arguments import check_outputs, count, given, image_path, save_image
+from gradfit.cli.arguments import check_outputs, count, defined, given, image_path, save_image
 from gradfit.support.output import replacing
 
 if TYPE_CHECKING:
     from gradfit.studies.compare.results import Comparison
 
 _DATA_OPTIONS = ("noise", "seed")
-_COMPARE_OPTIONS = ("methods", "tol", "repeats", "seeds", "compress", "both_forms", "time_limit", "max_steps", "device")
+_TIMING_OPTIONS = ("tol", "repeats", "seeds", "compress", "both_forms", "time_limit", "max_steps", "device")
+_COMPARE_OPTIONS = ("methods", "solvers", *_TIMING_OPTIONS)
 _GRID: dict[str, Any] = {"features": [10], "rows": [10_000, 100_000, 1_000_000], "condition": [1.0]}
 _PANELS_ACROSS = 3
 
@@ -31,7 +34,8 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seeds", type=count, metavar="COUNT", help="repeat on this many draws of the rows")
 
     add = parser.add_argument_group("the timing").add_argument
-    add("--methods", nargs="+", metavar="METHOD", help="default: auto gd momentum cg normal qr")
+    add("--methods", nargs="+", metavar="METHOD", help="names, or SCRIPT:NAME (default: auto gd momentum cg normal qr)")
+    add("--solvers", nargs="+", metavar="SCRIPT:NAME", help="your functions of (X, y) that return theta")
     add("--no-compress", dest="compress", action="store_false", default=None, help="every step reads all the rows")
     add("--both-forms", action="store_true", default=None, help="time steps on compressed rows and on all the rows")
     add("--tol", type=float, help="the relative error to reach (default: 1e-8)")
@@ -61,17 +65,20 @@ def run_bench(arguments: argparse.Namespace) -> int:
       gradfit bench --rows 1e6 --methods gd cg normal --both-forms --seeds 5 --plot progress.png
       gradfit bench --rows 1e4 --condition 3 10 30 --methods gd momentum cg --plot steps.png
       gradfit bench --rows 40000 --features 500 1000 2000 --methods cg normal --save times.json
+      gradfit bench --rows 1e4 --condition 10 --methods gd cg mine.py:optimizer --solvers mine.py:lsqr
       gradfit bench --load times.json --plot scaling.pdf
     """
     if arguments.figure and not arguments.plot:
         raise ValueError("--figure chooses what --plot draws, so add --plot IMAGE")
     image = arguments.plot and image_path(arguments.plot)
-    check_outputs([image, arguments.save], [arguments.load] if arguments.load else [])
+    scripts = [place.rpartition(":")[0] for place in (arguments.methods or []) + (arguments.solvers or [])]
+    check_outputs([image, arguments.save], [arguments.load] if arguments.load else scripts)
     comparisons = []
-    for comparison in _loaded(arguments) if arguments.load else _measured(arguments):
-        comparisons.append(comparison)
-        if not arguments.json:
-            print(comparison, end="\n\n", flush=True)
+    with redirect_stdout(sys.stderr if arguments.json else sys.stdout):  # a script's prints would spoil the JSON
+        for comparison in _loaded(arguments) if arguments.load else _measured(arguments):
+            comparisons.append(comparison)
+            if not arguments.json:
+                print(comparison, end="\n\n", flush=True)
     report = json.dumps([comparison.to_dict() for comparison in comparisons], indent=2)
     if arguments.json:
         print(report)
@@ -88,6 +95,12 @@ def _measured(arguments: argparse.Namespace) -> Iterator["Comparison"]:
     from gradfit.studies.compare import fits_in_memory, size_in_bytes
 
     options = {"device": "cpu", **given(arguments, _COMPARE_OPTIONS)}
+    scripts: dict[str, dict[str, Any]] = {}
+    for kind in options.keys() & {"methods", "solvers"}:
+        options[kind] = {
+            place: defined(place, scripts, kind == "solvers") if ":" in place or kind == "solvers" else place
+            for place in options[kind]
+        }
     device, grid = find_device(options["device"]), _GRID | given(arguments, _GRID)
     datasets = [
         gradfit.synthetic(rows, features, condition=condition, **given(arguments, _DATA_OPTIONS))
@@ -123,7 +136,7 @@ def _figure(comparisons: list["Comparison"], kind: str | None) -> Any:
     if kind == "scaling":
         return gradfit.plot.scaling(comparisons)
     if kind == "conditioning":
-        has_steps = any(timing.form != "direct" for timing in comparisons[0])
+        has_steps = any(timing.takes_steps for timing in comparisons[0])
         return gradfit.plot.conditioning(comparisons, show="steps" if has_steps else "seconds", theory=has_steps)
     if len(comparisons) == 1:
         return gradfit.plot.progress(comparisons[0])

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import runpy
 import sys
 from contextlib import redirect_stdout
 from typing import Any
@@ -14,6 +13,7 @@ from gradfit.cli.arguments import (
     add_table_arguments,
     check_outputs,
     count,
+    defined,
     given,
     image_path,
     save_image,
@@ -24,10 +24,11 @@ _FUNCTIONS = ("gradient", "hessian", "cost", "loss")
 
 def add_verify_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", metavar="FILE", nargs="*", help="default: the ten-point example")
+    parser.add_argument("--no-data", action="store_true", help="your functions take the parameters alone")
     add = parser.add_argument_group("from your script").add_argument
     add("--gradient", metavar="SCRIPT:NAME", help="your function of (theta, X, y)")
     add("--hessian", metavar="SCRIPT:NAME", help="likewise")
-    add("--cost", metavar="SCRIPT:NAME", help="your JAX function of (theta, X, y), in place of ours")
+    add("--cost", metavar="SCRIPT:NAME", help="your function of (theta, X, y), in place of ours")
     add("--params", metavar="SCRIPT:NAME", help="an example of theta, as any pytree")
     add("--points", metavar="SCRIPT:NAME", help="the values of theta to check at")
     add = parser.add_argument_group("our cost").add_argument
@@ -60,8 +61,10 @@ def run_verify(arguments: argparse.Namespace) -> int:
     check_outputs([image], [*arguments.files, *(place.rpartition(":")[0] for place in places.values())])
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout):  # a script's prints would spoil the JSON
         scripts: dict[str, dict[str, Any]] = {}
-        options |= {name: _defined(place, scripts, name in _FUNCTIONS) for name, place in places.items()}
-        report = gradfit.verify(X, y, **options)
+        options |= {name: defined(place, scripts, name in _FUNCTIONS) for name, place in places.items()}
+        report = (
+            gradfit.verify(**options) if arguments.no_data and not arguments.files else gradfit.verify(X, y, **options)
+        )
         figure = gradfit.plot.verify(report) if image and report.checks else None
     print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
     if arguments.tables and not arguments.json:
@@ -69,19 +72,3 @@ def run_verify(arguments: argparse.Namespace) -> int:
     if figure:
         save_image(figure, image)
     return 0 if report.ok else 1
-
-
-def _defined(place: str, scripts: dict[str, dict[str, Any]], is_function: bool) -> Any:
-    """Each script runs once."""
-    script, _, name = place.rpartition(":")
-    if not script:
-        raise ValueError(f"name it as SCRIPT:NAME, such as mine.py:gradient; not {place!r}")
-    if script not in scripts:
-        try:
-            scripts[script] = runpy.run_path(script)
-        except Exception as error:
-            raise ValueError(f"running {script} raised {error!r}") from None
-    value = scripts[script].get(name)
-    if value is None or (is_function and not callable(value)):
-        raise ValueError(f"{script} defines no {'function' if is_function else 'value'} {name!r}")
-    return value

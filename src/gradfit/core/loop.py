@@ -103,6 +103,7 @@ def result(recipe: Recipe, objective: Objective, state: State) -> Result:
     if best is not None:
         point = objective.at(jnp.where(state.verdict.status == DIVERGED, point.phi, best.phi))
         error = recipe.method.error(objective, point, state.memory, state.tuning, exactly=True)
+    rate, momentum = (None if callable(each) else each for each in state.tuning[:2])
     return Result(
         theta=objective.theta(point.phi),
         cost=objective.cost(point.costs),
@@ -110,8 +111,8 @@ def result(recipe: Recipe, objective: Objective, state: State) -> Result:
         status=Status(state.verdict.status),
         error=error,
         history=state.history,
-        learning_rate=None if state.tuning.schedule else state.tuning.learning_rate,
-        momentum=state.tuning.momentum,
+        learning_rate=rate,
+        momentum=momentum,
         best_step=None if best is None else best.step,
         scale=objective.scale(point.phi),
         may_move=objective.may_move(point),
@@ -131,7 +132,7 @@ def _stride(recipe: Recipe, objective: Objective, settings: Settings, step: Arra
 
 
 def _turned(recipe: Recipe, objective: Objective, state: State, step: Array, stride: Array | int) -> State:
-    if recipe.method.traits.stays_at_first and recipe.pace == ALL_ROWS and not state.tuning.schedule:
+    if recipe.method.traits.stays_at_first and recipe.pace == ALL_ROWS and not state.tuning.varies:
         state = moved(recipe, objective, state, step, stride)
     else:
         state = jax.lax.cond(step >= 0, lambda: moved(recipe, objective, state, step, stride), lambda: state)

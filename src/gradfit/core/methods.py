@@ -1,7 +1,7 @@
 """The ways to take a step. To add one, write a `Method` and name it in `METHODS`."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
@@ -9,19 +9,18 @@ import jax
 import jax.numpy as jnp
 
 from gradfit.core.curvature import Curvature, Start, at_the_mean, at_zero
-from gradfit.core.losses import Function
 from gradfit.core.objective import Objective, Point
-from gradfit.linalg import Array, next_count, reciprocal
+from gradfit.linalg import Array, Scalar, next_count, reciprocal
 
 DescentName: TypeAlias = Literal["auto", "gd", "momentum", "nesterov", "cg", "adam", "lbfgs", "sgd", "svrg"]
-Schedule: TypeAlias = Callable[[Any], Any]  # the step's number → the learning rate
+Schedule: TypeAlias = Scalar | Sequence[float] | Callable[[Any], Any]  # a number, or one for each update
 
 _ADAM_RATE = 0.1  # Adam steps about this far, and preconditioning puts the answer about 1 away
 # A transformation doesn't say which arguments it takes, and some refuse any others. So each list is tried in turn.
 _KNOWN_NEEDS = (("value", "grad", "value_fn"), ("value", "obj_fn"), ("grad_fn",))
 
 
-class Optimizer(Protocol):
+class Transformation(Protocol):
     """An optax transformation, such as `optax.adam(0.1)`. Without this, a checker would accept anything."""
 
     @property
@@ -31,11 +30,13 @@ class Optimizer(Protocol):
     def update(self) -> Callable[..., Any]: ...
 
 
+Optimizer: TypeAlias = Transformation | Callable[[Any], Transformation]  # or a function of the rate, such as optax.adam
+
+
 class Tuning(NamedTuple):
     """A method's constants. The user gives some, and `Method.tune` fills in those that it needs."""
 
-    learning_rate: Any = None
-    schedule: Function | None = None  # in place of that rate
+    learning_rate: Any = None  # this and the momentum may each be a function of the count of updates
     momentum: Any = None
     first_averaged: Any = None  # the first update that counts in the mean
     curvature: Curvature | None = None  # only where a constant was left out
@@ -43,6 +44,15 @@ class Tuning(NamedTuple):
     epsilon: Any = None  # Adam's
     hessian: Any = None  # of the squared loss, for the proximal methods
     curvature_bound: Any = None
+
+    @property
+    def varies(self) -> bool:
+        return callable(self.learning_rate) or callable(self.momentum)
+
+    def at(self, count: Any, like: Array) -> "Tuning":
+        """With the numbers for this update in place of any schedule."""
+        rate, momentum = (jnp.asarray(each(count), like.dtype) if callable(each) else each for each in self[:2])
+        return self._replace(learning_rate=rate, momentum=momentum)
 
 
 class Traits(NamedTuple):
@@ -95,11 +105,11 @@ class GradientDescent(Method):
     traits = Traits(is_linear=True, stays_at_first=True)
 
     def step(self, objective: Objective, point: Point, count: Any, tuning: Tuning) -> tuple[Array, Any]:
-        alpha = rate_at(count, tuning, point.phi)
-        return point.phi - alpha * point.gradient, tuning.schedule and next_count(count)
+        alpha = tuning.at(count, point.phi).learning_rate
+        return point.phi - alpha * point.gradient, next_count(count)
 
     def init(self, objective: Objective, phi: Array, tuning: Tuning) -> Any:
-        return tuning.schedule and jnp.int32(0)
+        return jnp.int32(0) if tuning.varies else None
 
     def tune(self, objective: Objective, given: Tuning) -> Tuning:
         if given.curvature is None:
@@ -109,20 +119,24 @@ class GradientDescent(Method):
         return given._replace(learning_rate=2 / (greatest + jnp.maximum(least, greatest / 20)))
 
 
-def rate_at(count: Any, tuning: Tuning, phi: Array) -> Array:
-    return jnp.asarray(tuning.schedule(count) if tuning.schedule else tuning.learning_rate, phi.dtype)
-
-
 class _Optax(Method):
-    def transformation(self, tuning: Tuning) -> Optimizer:
-        """Built while tracing, so that a new rate doesn't recompile."""
+    """A schedule-free optimizer is judged at one point and takes its gradients at another, which the memory keeps."""
+
+    def transformation(self, tuning: Tuning) -> Any:
+        """Built for each update while tracing, so that a new rate doesn't recompile."""
         raise NotImplementedError
 
     def init(self, objective: Objective, phi: Array, tuning: Tuning) -> Any:
-        return self.transformation(tuning).init(phi)
+        state = self.transformation(tuning.at(jnp.int32(0), phi)).init(phi)
+        return state, schedule_free_part(state) and phi, jnp.int32(0) if tuning.varies else None
 
     def step(self, objective: Objective, point: Point, memory: Any, tuning: Tuning) -> tuple[Array, Any]:
-        return updated(self.transformation(tuning), objective, point, memory)
+        state, ahead, count = memory
+        transformation = self.transformation(tuning.at(count, point.phi))
+        phi, state = updated(transformation, objective, point if ahead is None else objective.at(ahead), state)
+        if ahead is not None:
+            phi, ahead = optax().contrib.schedule_free_eval_params(schedule_free_part(state), phi), phi
+        return phi, (state, ahead, next_count(count))
 
 
 class Momentum(_Optax):
@@ -130,14 +144,15 @@ class Momentum(_Optax):
 
     traits = GradientDescent.traits._replace(takes=("learning_rate", "momentum", "batch_size", "average"))
 
-    def transformation(self, tuning: Tuning) -> Optimizer:
-        return optax().sgd(tuning.schedule or tuning.learning_rate, tuning.momentum, self.traits.looks_ahead)
+    def transformation(self, tuning: Tuning) -> Any:
+        return optax().sgd(tuning.learning_rate, tuning.momentum, self.traits.looks_ahead)
 
     def tune(self, objective: Objective, given: Tuning) -> Tuning:
         if given.curvature is None:
             return given
-        rate = 1 / given.curvature.greatest if given.learning_rate is None else given.learning_rate
-        slowest = jnp.sqrt(jnp.minimum(given.curvature.least * rate, 1))
+        least, greatest = given.curvature
+        rate = 1 / greatest if given.learning_rate is None else given.learning_rate
+        slowest = jnp.sqrt(jnp.minimum(least * (1 / greatest if callable(rate) else rate), 1))
         momentum = (1 - slowest) / (1 + slowest) if self.traits.looks_ahead else (1 - slowest) ** 2
         return given._replace(learning_rate=rate, momentum=momentum if given.momentum is None else given.momentum)
 
@@ -153,8 +168,8 @@ class Adam(_Optax):
 
     traits = Traits(start=at_the_mean, patience=500)
 
-    def transformation(self, tuning: Tuning) -> Optimizer:
-        rate, epsilon = tuning.schedule or tuning.learning_rate, 1e-8 if tuning.epsilon is None else tuning.epsilon
+    def transformation(self, tuning: Tuning) -> Any:
+        rate, epsilon = tuning.learning_rate, 1e-8 if tuning.epsilon is None else tuning.epsilon
         return optax().adam(rate, eps=epsilon, eps_root=1e-36)  # which changes no step, but √0 has no derivative
 
     def tune(self, objective: Objective, given: Tuning) -> Tuning:
@@ -170,29 +185,19 @@ class LBFGS(_Optax):
 
     traits = Traits(takes=())
 
-    def transformation(self, tuning: Tuning) -> Optimizer:
+    def transformation(self, tuning: Tuning) -> Any:
         return optax().lbfgs()
 
 
 @dataclass(frozen=True)
-class UsersOptax(Method):
+class UsersOptax(_Optax):
     """Any optax transformation. It may add noise to each entry, or average over them."""
 
     given: Optimizer
+    traits = Traits(may_hold_back=True, treats_entries_alike=False)
 
-    traits = Traits(takes=("batch_size", "average"), may_hold_back=True, treats_entries_alike=False)
-
-    def init(self, objective: Objective, phi: Array, tuning: Tuning) -> Any:
-        """A schedule-free optimizer is judged at one point and takes its gradients at another, kept here."""
-        state = self.given.init(phi)
-        return state, schedule_free_part(state) and phi
-
-    def step(self, objective: Objective, point: Point, memory: Any, tuning: Tuning) -> tuple[Array, Any]:
-        state, ahead = memory
-        phi, state = updated(self.given, objective, point if ahead is None else objective.at(ahead), state)
-        if ahead is None:
-            return phi, (state, None)
-        return optax().contrib.schedule_free_eval_params(schedule_free_part(state), phi), (state, phi)
+    def transformation(self, tuning: Tuning) -> Any:
+        return self.given(tuning.learning_rate) if callable(self.given) else self.given
 
 
 class ConjugateMemory(NamedTuple):

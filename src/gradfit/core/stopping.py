@@ -109,7 +109,7 @@ def judge(
 ) -> tuple[Point, Verdict]:
     """The verdict on this point. If that needed the point to be evaluated afresh, the fresh one comes back."""
     method, traits, tol = recipe.method, recipe.method.traits, settings.tol
-    may_hold_back = traits.may_hold_back or tuning.schedule is not None
+    may_hold_back = traits.may_hold_back or tuning.varies
 
     def with_error(point: Point, exactly: bool) -> tuple[Point, Array]:
         if not recipe.measures:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+import jax.numpy as jnp
+
 from gradfit.core.cost import Problem
 from gradfit.core.curvature import Curvature, Start, measure
 from gradfit.core.losses import Loss
@@ -12,6 +14,7 @@ from gradfit.linalg import Array, Scalar, namespace, typical_deviation
 from gradfit.linalg.preconditioner import Precondition, Preconditioner
 
 StopName: TypeAlias = Literal["error", "cost_change", "validation"]
+_LATE = 10**6  # the update whose momentum stands for a schedule's
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Recipe(NamedTuple):
         if not self.measures:
             return given
         is_exact = self.method.traits.is_linear and self.pace == ALL_ROWS and objective.loss.is_quadratic
-        if is_exact and given.learning_rate is not None:
+        if is_exact and given.learning_rate is not None and not given.varies:
             given = given._replace(stable_rate=self.stable_rate(objective, given))
         if self.needs_curvature(given):
             given = given._replace(curvature=(self.pace.curvature if self.chooses_rate else measure)(objective))
@@ -81,7 +84,7 @@ class Recipe(NamedTuple):
     def stable_rate(self, objective: Objective, given: Tuning) -> Array:
         """The rate above which plain descent, or this momentum, diverges on a quadratic."""
         curvature, noise, traits = measure(objective), self.pace.noise(objective), self.method.traits
-        rate = 2 / (curvature.greatest + noise)
+        rate, given = 2 / (curvature.greatest + noise), given.at(jnp.int32(_LATE), curvature.greatest)
         # A momentum left out depends on the rate in turn. Each round at least halves the gap between the two.
         for _ in range(("momentum" in traits.takes) * (12 if given.momentum is None else 1)):
             beta = self.method.tune(objective, given._replace(learning_rate=rate, curvature=curvature)).momentum

@@ -13,10 +13,13 @@ import scipy
 from jax.scipy.special import erfinv
 from numpy.typing import ArrayLike
 
+from gradfit.core.methods import Schedule, Tuning
 from gradfit.data.blocks import CACHE_VALUES, in_threads
 from gradfit.data.devices import Device, cpu_devices, default_device, find_device
 from gradfit.data.rows import as_numbers
 from gradfit.linalg import Array, as_key
+from gradfit.methods.schedules import as_schedule, check_schedule, is_constant
+from gradfit.methods.theory import SgdNoise, greatest_rate, mean_risks
 from gradfit.support.checks import (
     Precision,
     Seed,
@@ -57,13 +60,57 @@ class Synthetic:
 
     def excess_risk(self, theta: ArrayLike) -> Any:
         """The population's J(θ) − J(θ*), exactly: a number for one θ, and one for each row of a path."""
+        return self._squared_gaps(theta) @ self._curvatures / 2
+
+    @own_settings()
+    def expected_risk(
+        self,
+        learning_rate: Schedule,
+        steps: int,
+        *,
+        batch_size: int = 1,
+        momentum: Schedule = 0,
+        average: bool | int = False,
+        theta0: ArrayLike | None = None,
+        intercept: bool = True,
+    ) -> np.ndarray:
+        """The exact mean excess risk of SGD on fresh rows, after 0 to `steps` updates. The options are `fit`'s.
+
+        >>> synthetic(10, 1, theta=[0, 2], noise=0).expected_risk(0.5, 2, intercept=False)
+        array([2.   , 1.5  , 1.125])
+        """
+        check_count("steps", steps, 0)
+        check_count("batch_size", batch_size, 1)
+        check_count("average", average, 0)
+        check_schedule("learning_rate", learning_rate)
+        check_schedule("momentum", momentum)
+        start = np.zeros(len(self.theta)) if theta0 is None else _checked("theta0", theta0, len(self.theta)).copy()
+        start[0] *= intercept
+        has_momentum = not is_constant(momentum) or momentum != 0
+        rates = Tuning(as_schedule(learning_rate, float), as_schedule(momentum, float) if has_momentum else None)
+        noise = SgdNoise(self._curvatures, float(self.noise) ** 2, float(batch_size), float(intercept))
+        return np.array(mean_risks(int(steps), noise, self._squared_gaps(start), rates, int(average) or None))
+
+    def stable_rate(self, batch_size: int = 1, momentum: float = 0, *, intercept: bool = True) -> float:
+        """The exact rate past which that mean grows without bound."""
+        check_count("batch_size", batch_size, 1)
+        check_schedule("momentum", float(momentum))
+        return greatest_rate(SgdNoise(self._curvatures, 0.0, batch_size, intercept), momentum)
+
+    @property
+    def _curvatures(self) -> np.ndarray:
+        return np.append(1, self.spectrum)
+
+    def _squared_gaps(self, theta: ArrayLike) -> np.ndarray:
+        """From the true θ: in the intercept, and along each eigenvector."""
         theta = np.asarray(theta, np.float64)
         if theta.shape[-1:] != self.theta.shape:
             raise ValueError(
                 f"theta must end in {len(self.theta)} values, the intercept first; got shape {theta.shape}"
             )
         gap = theta - self.theta
-        return (gap[..., 0] ** 2 + scipy.fft.dct(gap[..., 1:], norm="ortho") ** 2 @ self.spectrum) / 2
+        gap[..., 1:] = scipy.fft.dct(gap[..., 1:], norm="ortho")
+        return gap**2
 
     def __iter__(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         return self._on_the_host(default_device())
@@ -118,6 +165,7 @@ def synthetic(
     condition: float = 1.0,
     spectrum: ArrayLike | None = None,
     theta: ArrayLike | None = None,
+    intercept: bool = True,
     noise: float = 1.0,
     seed: Seed = 0,
 ) -> Synthetic:
@@ -129,6 +177,7 @@ def synthetic(
             correlation between the columns, so scaling them doesn't remove it.
         spectrum: in place of `condition`, the eigenvalues of X's covariance, one for each feature.
         theta: the true θ, with the intercept first. Left out, it is drawn from the seed.
+        intercept: False makes the θ₀ that is drawn 0.
         noise: the standard deviation of y about the hypothesis.
         seed: a whole number or a JAX key.
 
@@ -152,6 +201,9 @@ def synthetic(
         condition = math.sqrt(eigenvalues.max() / eigenvalues.min()) if eigenvalues.all() else math.inf
     if theta is None:
         theta = np.random.default_rng(seed).standard_normal(features + 1)
+        theta[0] = theta[0] if intercept else 0
+    elif not intercept and np.ravel(theta)[0]:
+        raise ValueError("theta has the intercept first, which must be 0 with intercept=False")
     return Synthetic(
         rows=int(rows),
         features=int(features),

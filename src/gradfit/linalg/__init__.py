@@ -44,9 +44,9 @@ def as_step(count: Any) -> np.ndarray:
     return np.array(count, np.int32)
 
 
-def next_count(count: Array) -> Array:
-    """One more, short of overflowing."""
-    return count + (count < np.iinfo(np.int32).max)
+def next_count(count: Any) -> Any:
+    """One more, short of overflowing. None stays so."""
+    return None if count is None else count + (count < np.iinfo(np.int32).max)
 
 
 def as_columns(values: Any) -> Any:

@@ -17,7 +17,7 @@ from jax.scipy.linalg import solve_triangular
 
 from gradfit.core.curvature import at_zero, greatest_second_derivative
 from gradfit.core.losses import SQUARED
-from gradfit.core.methods import GradientDescent, Method, Traits, Tuning, rate_at
+from gradfit.core.methods import GradientDescent, Method, Traits, Tuning
 from gradfit.core.objective import Objective, Point
 from gradfit.core.penalty import Kinks, Penalty
 from gradfit.linalg import Array, epsilon, namespace, reciprocal
@@ -195,7 +195,7 @@ class ProximalGradient(_Proximal, GradientDescent):
 
     def step(self, objective: Objective, point: Point, count: Any, tuning: Tuning) -> tuple[Array, Any]:
         phi, next_count = GradientDescent.step(self, objective, point, count, tuning)
-        return objective.kinks.proximal(phi, rate_at(count, tuning, phi)), next_count
+        return objective.kinks.proximal(phi, tuning.at(count, phi).learning_rate), next_count
 
 
 class AcceleratedMemory(NamedTuple):

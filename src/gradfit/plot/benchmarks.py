@@ -12,6 +12,7 @@ from matplotlib.axes import Axes
 from gradfit.linalg import EPS
 from gradfit.plot.canvas import (
     BAND_NOTE,
+    MARKERS,
     MEASURES,
     PALETTE,
     Chart,
@@ -44,7 +45,7 @@ def progress(
         comparison: a result of `gradfit.compare`.
         show: the relative "error" in θ, the "cost" above the least, or for synthetic data the "excess_risk".
         against: "seconds" or "steps".
-        theory: whether to draw the known rate of each method that has one.
+        theory: whether to draw the known rate of each method that has one, or the exact mean excess risk of SGD.
         ax: where to draw. Left out, in a new figure.
 
     >>> import gradfit
@@ -63,7 +64,9 @@ def progress(
     floor = EPS * max(filter(math.isfinite, values), default=1) or EPS  # a logarithmic axis has no room for 0
     ends, theories = [], []
     for timing in comparison:
-        style, trials = styles[timing.label], [trial for trial in timing.trials if trial.status != "diverged"]
+        style, trials = styles[timing.label], [trial for trial in timing.trials if len(trial.trace.steps)]
+        if timing.form == "outside" and against == "steps":
+            continue
         chart.entries.append((_with_divergences(timing.label, [timing]), style))
         if not trials:
             continue
@@ -74,7 +77,10 @@ def progress(
         ends.append(x[1, -1])
         if theory and len(steps) > 1:
             rate = float(np.median([trial.known_rate for trial in trials]))
-            theories.append((x[1], known_fall(show, rate, steps, start=band[1, 0]), style["color"]))
+            known, first = known_fall(show, rate, steps, start=band[1, 0]), trials[0].trace
+            if show == "excess_risk":
+                known = np.interp(steps, first.steps, first.expected_risk)
+            theories.append((x[1], known, style["color"]))
     chart.ax.set_yscale("log")
     if against == "seconds" and ends and max(ends) > _LINEAR_RATIO * min(ends):
         chart.ax.set_xscale("log")
@@ -148,7 +154,7 @@ def _draw_points(ax: Axes | None, points: list[_PlottedComparison], xlabel: str,
     lines: dict[str, dict[str, list[tuple[float, Timing]]]] = defaultdict(lambda: defaultdict(list))
     for x, line, comparison in sorted(points, key=lambda point: point.x):
         for timing in comparison:
-            if show == "seconds" or timing.form != "direct":
+            if show == "seconds" or timing.takes_steps:
                 lines[timing.label][line].append((x, timing))
     if not lines:
         raise ValueError("none of these methods takes steps, so show their seconds")
@@ -194,7 +200,7 @@ def _shared_conditions(comparisons: Sequence[Comparison]) -> list[str]:
 def _caption(comparisons: Sequence[Comparison], has_bands: bool) -> list[str]:
     endings = {(timing.status, each.setup.time_limit) for each in comparisons for timing in each}
     limits = sorted(limit for status, limit in endings if status == "time_limit" and limit)
-    is_short = any(status not in ("converged", "diverged", "time_limit") for status, _ in endings)
+    is_short = any(_fell_short(timing) for each in comparisons for timing in each)
     return [
         *_shared_conditions(comparisons),
         BAND_NOTE if has_bands else "",
@@ -207,8 +213,8 @@ def _styles(comparisons: Sequence[Comparison]) -> dict[str, Style]:
     """By label. A method's two forms share a colour, and steps on all the rows are dashed."""
     timings = [timing for comparison in comparisons for timing in comparison]
     colors = dict(zip(dict.fromkeys(timing.method for timing in timings), cycle(PALETTE)))
-    markers = dict(zip(dict.fromkeys(timing.label for timing in timings), cycle("os^DvP<>*h")))
-    dashes = {"compressed": "-", "direct": "-", "all rows": "--", "mixed": "-."}
+    markers = dict(zip(dict.fromkeys(timing.label for timing in timings), cycle(MARKERS)))
+    dashes = {"compressed": "-", "direct": "-", "outside": "-", "all rows": "--", "mixed": "-."}
     return {
         t.label: {"color": colors[t.method], "marker": markers[t.label], "ms": 4, "linestyle": dashes[t.form]}
         for t in timings
@@ -216,16 +222,21 @@ def _styles(comparisons: Sequence[Comparison]) -> dict[str, Style]:
 
 
 def _with_divergences(label: str, timings: Sequence[Timing]) -> str:
-    diverged = [trial.status == "diverged" for timing in timings for trial in timing.trials]
+    ending = "diverged" if timings[0].form != "outside" else "failed"
+    diverged = [trial.status == ending for timing in timings for trial in timing.trials]
     if all(diverged):
-        return f"{label}: diverged"
-    return f"{label}: {sum(diverged)} of {len(diverged)} diverged" if any(diverged) else label
+        return f"{label}: {ending}"
+    return f"{label}: {sum(diverged)} of {len(diverged)} {ending}" if any(diverged) else label
+
+
+def _fell_short(timing: Timing) -> bool:
+    return timing.status not in ("converged", "diverged", "time_limit", "failed") and timing.trials[0].tol > 0
 
 
 def _mark_unfinished(ax: Axes, x: float, y: float, timing: Timing, style: Style) -> None:
     if timing.status == "time_limit":
         ax.plot(x, y, "x", color="black", markersize=8, zorder=3)
-    elif timing.status not in ("converged", "diverged"):
+    elif _fell_short(timing):
         ax.plot(x, y, style["marker"], color=style["color"], markerfacecolor="white", markersize=7, zorder=3)
 
 

@@ -17,8 +17,9 @@ from gradfit.model import Model
 from gradfit.studies.sweep import Sweep
 from gradfit.support.output import printable
 
-# Okabe and Ito's, which colour-blind readers can tell apart.
-PALETTE = BLUE, RED, *_ = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
+# Okabe and Ito's seven, which colour-blind readers can tell apart, and three of Paul Tol's.
+_OKABE_ITO = BLUE, RED, *_ = "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"
+PALETTE, MARKERS = (*_OKABE_ITO, "#882255", "#999933", "#999999"), "os^DvP<>*h"
 Models = Model | Sequence[Model] | Mapping[Any, Model]
 Measure: TypeAlias = Literal["error", "cost", "excess_risk"]
 MEASURES = {"error": "relative error in θ", "cost": "cost above the minimum", "excess_risk": "excess risk"}
@@ -121,11 +122,16 @@ def blew_up(model: Model) -> bool:
     return model.status == "diverged"
 
 
+def ending(model: Model) -> str:
+    has_no_tol = model.checkpoint and model.checkpoint.arguments.get("tol") == 0
+    return "" if model.converged or (has_no_tol and model.status == "max_steps") else f": {model.status}"
+
+
 def _label(name: Any, model: Model) -> str:
-    """With any preconditioning that the method's name doesn't tell, and the status unless it converged."""
+    """With any preconditioning that the method's name doesn't tell, and any status but the one that was asked for."""
     way = {"scale": "scaled", "whiten": "whitened", "centre": "centred"}.get(model.precondition or "", "")
     is_told = way in model.method or model.method.endswith(("newton", "interior point"))
-    return f"{name}{'' if is_told else f', {way}'}{'' if model.converged else f': {model.status}'}"
+    return f"{name}{'' if is_told else f', {way}'}{ending(model)}"
 
 
 class Runs:
@@ -142,7 +148,7 @@ class Runs:
         values = given.learning_rates if isinstance(given, Sweep) else np.arange(1, len(given) + 1)
         is_log = isinstance(given, Sweep) and max(values) > _LOG_RATIO * min(values)
         self.shades = cm.ScalarMappable((colors.LogNorm if is_log else colors.Normalize)(), "viridis")
-        self.is_many = len(values) > len(PALETTE)
+        self.is_many = len(values) > len(_OKABE_ITO if isinstance(given, Sweep) else PALETTE)
         self.colors: list[Any] = list(self.shades.to_rgba(values) if self.is_many else PALETTE)
         seeds = len(given.seeds) if isinstance(given, Sweep) else 1  # a sweep's runs at one rate share its colour
         self.styles: list[Style] = [

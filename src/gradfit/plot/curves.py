@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import cycle, product
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib import colormaps, colors
@@ -14,6 +14,7 @@ from gradfit.data.synthetic_data import Synthetic
 from gradfit.model import Model
 from gradfit.plot.canvas import (
     BAND_NOTE,
+    MARKERS,
     MEASURES,
     PALETTE,
     Chart,
@@ -24,14 +25,16 @@ from gradfit.plot.canvas import (
     Style,
     blew_up,
     draw_band,
+    ending,
     finish,
     known_fall,
     legend,
     quartiles,
     widen_early_steps,
 )
-from gradfit.studies.compare.results import known_rate
+from gradfit.studies.compare.results import expected_risks, known_rate
 from gradfit.studies.sweep import Sweep
+from gradfit.support.checks import check_choice
 
 _MOST_RISE = 30  # times the starting cost; a run that blows up leaves the frame there
 _DASHES = ("-", "--", "-.", ":")  # one for each batch size
@@ -55,7 +58,7 @@ def convergence(
         minimum: the least possible cost. With it, linear convergence is a straight line.
         optimum: θ*, to draw ‖θ − θ*‖ / ‖θ*‖ in place of the cost.
         population: synthetic data, to draw its excess risk in place of the cost.
-        theory: whether to draw each method's known rate. Mini-batches and averages have none.
+        theory: whether to draw each method's known rate, or with `population` the exact mean of SGD's first pass.
         ax: where to draw. Left out, in a new figure.
 
     >>> import gradfit
@@ -68,8 +71,8 @@ def convergence(
     if population is not None and not isinstance(population, Synthetic):
         raise ValueError("population must be a result of gradfit.synthetic")
     falls_to_zero = bool(minimum) or optimum is not None
-    if theory and not falls_to_zero:
-        raise ValueError("theory tells the distance from the answer, so it needs minimum or optimum")
+    if theory and not falls_to_zero and population is None:
+        raise ValueError("theory tells the distance from the answer, so it needs minimum, optimum or population")
     measure: Measure = "error" if optimum is not None else "cost" if population is None else "excess_risk"
     runs, chart = Runs(models), Chart(ax)
     ax, curves = chart.ax, [_along(path, minimum, optimum, population) for path in runs.paths]
@@ -81,9 +84,10 @@ def convergence(
     low, high = values[values > 0].min(initial=np.inf), values.max()
     is_log = (minimum or values.min() >= 0) and high > 10 * low
     look: Style = {"lw": 0.8} if runs.is_many else {"marker": "o", "ms": 4, "markevery": [-1]}
-    for path, curve, style in zip(runs.paths, curves, runs.styles, strict=True):
+    for path, curve, style, marker in zip(runs.paths, curves, runs.styles, cycle(MARKERS)):
+        style |= {} if runs.is_many or isinstance(models, Sweep) else {"marker": marker}
         shown = np.clip(curve, low if is_log else -np.inf, 1e30 * abs(high))  # or axes overflow
-        ax.plot(path.step, shown, **style, **look)
+        ax.plot(path.step, shown, **(look | style))
     ax.set_yscale("log" if is_log else "linear")
     ax.ignore_existing_data_limits = True
     ax.update_datalim([(0, low if is_log else values.min()), (max(last, 1), high)])
@@ -93,9 +97,13 @@ def convergence(
     ax.autoscale_view()
     if theory:
         for model, path, curve, style in zip(runs.models, runs.paths, curves, runs.styles, strict=True):
-            chart.draw_theory(path.step, known_fall(measure, known_rate(model), path.step, curve[0]), style["color"])
+            known = known_fall(measure, known_rate(model), path.step, curve[0])
+            if population:
+                known = expected_risks(model, population, path.step)
+            chart.draw_theory(path.step, known, style["color"])
     runs.explain(ax, chart.theory_entry, **chart.legend_place)
-    notes = [f"stopped at step {last:,}: {runs.models[0].status}"] if len(runs.models) == 1 else []
+    status = ": converged" if runs.models[0].converged else ending(runs.models[0])
+    notes = [f"stopped at step {last:,}{status}"] if len(runs.models) == 1 else []
     if isinstance(models, Sweep):
         notes = [f"stable below rate {models.stable_rate:.4g}"] if np.isfinite(models.stable_rate) else []
         notes.append(f"{sum(map(blew_up, models))} of {len(models)} blew up (dashed)")
@@ -119,6 +127,7 @@ def bands(
     curves: Mapping[Any, ArrayLike],
     *,
     theory: Mapping[Any, ArrayLike] | None = None,
+    center: Literal["median", "mean"] = "median",
     xlabel: str = "",
     ylabel: str = "",
     caption: str = "",
@@ -130,12 +139,14 @@ def bands(
         x: the places at which all were measured.
         curves: from a label to an array of shape (seeds, len(x)). The scale is logarithmic if all are positive.
         theory: from some of those labels to a value for each x, drawn dotted. NaN leaves a gap.
+        center: "mean" draws the mean and its standard error instead.
         xlabel, ylabel, caption: plain text.
         ax: where to draw. Left out, in a new figure.
 
     >>> bands([1, 2], {"gd": [[4, 1], [5, 2], [9, 3]]}).axes[0].lines[0].get_ydata()
     array([5., 2.])
     """
+    check_choice("center", center, ("median", "mean"))
     places, theory = np.asarray(x, float), theory or {}
     measured = {label: np.atleast_2d(np.asarray(values, float)) for label, values in curves.items()}
     shapes = [values.shape[1:] for values in measured.values()] + [np.shape(values) for values in theory.values()]
@@ -145,13 +156,15 @@ def bands(
         raise ValueError(f"theory has the label {unknown[0]!r}, which no curve has")
     chart = Chart(ax)
     for (label, values), color in zip(measured.items(), cycle(PALETTE)):
-        draw_band(chart.ax, places, quartiles(values), {"color": color})
+        error = values.std(axis=0) / max(len(values) - 1, 1) ** 0.5
+        band = quartiles(values) if center == "median" else values.mean(axis=0) + np.outer([-1, 0, 1], error)
+        draw_band(chart.ax, places, band, {"color": color})
         chart.entries.append((label, {"color": color}))
     chart.ax.set_yscale("linear" if any((values <= 0).any() for values in measured.values()) else "log")
     for label, style in chart.entries:
         if label in theory:
             chart.draw_theory(places, np.asarray(theory[label], float), style["color"])
-    return chart.finish(xlabel, ylabel, [caption, BAND_NOTE])
+    return chart.finish(xlabel, ylabel, [caption, BAND_NOTE if center == "median" else "means, ± one standard error"])
 
 
 def sweep(result: Sweep, *, minimum: float = 0.0, ax: Axes | None = None) -> Figure:

@@ -200,7 +200,7 @@ def verify(report: Report) -> Figure:
     'Taylor remainder'
     """
     if not isinstance(report, Report) or not report.checks:
-        raise ValueError("report must be a result of gradfit.verify whose functions returned the right shapes")
+        raise ValueError("report must be a result of gradfit.verify whose functions ran and returned the right shapes")
     steps, errors, remainders = report.curves
     left, right = Figure(8.4, 3.4).subplots(1, 2)
     styles = dict(zip(errors, [{"color": BLUE, "lw": 3, "alpha": 0.6}, {"color": RED, "lw": 1.2}], strict=False))
@@ -209,7 +209,7 @@ def verify(report: Report) -> Figure:
             ax.loglog(steps, np.where(values > 0, values, np.nan), **styles[name])
     guide = {"color": "0.4", "ls": ":", "lw": 1}
     shown = steps[len(steps) // 2 :]
-    right.loglog(shown, 0.03 * (remainders["autodiff"][-1] or 1) * shown**2, **guide)
+    right.loglog(shown, 0.03 * (next(iter(remainders.values()))[-1] or 1) * shown**2, **guide)
     legend(right, [*styles.items(), ("slope 2", guide)], loc="upper left")
     finish(left, "step h", "relative error of central differences", notes=[f"checked in {report.precision}"])
     return finish(right, "step h", "Taylor remainder", notes=["all checks agree" if report.ok else "mismatch"])

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from gradfit.core.curvature import Start, at_zero
 from gradfit.core.history import History
-from gradfit.core.losses import Function, as_loss
+from gradfit.core.losses import as_loss
 from gradfit.core.methods import Method, Schedule, Tuning
 from gradfit.core.objective import Place
 from gradfit.core.penalty import Penalty
@@ -26,6 +26,7 @@ from gradfit.errors import MAX_HISTORY_VALUES
 from gradfit.linalg import Array, Scalar, as_columns, as_key, as_step, namespace
 from gradfit.linalg.preconditioner import Precondition
 from gradfit.methods.batches import Batches
+from gradfit.methods.schedules import as_schedule
 from gradfit.spec import Spec
 from gradfit.support.checks import Precision, Seed, checked_dtype, key_words
 from gradfit.support.programs import compiled
@@ -53,8 +54,8 @@ class Checkpoint(NamedTuple):
 class Controls:
     """The numbers that steer a run, and what it is to keep."""
 
-    learning_rate: Scalar | Schedule | None = None
-    momentum: Scalar | None = None
+    learning_rate: Schedule | None = None
+    momentum: Schedule | None = None
     average: bool | int = False
     theta0: Theta0 | None = None
     seed: Seed = 0
@@ -165,11 +166,9 @@ class Plan(NamedTuple):
     def settings(self, shape: tuple[int, int], dtype: DTypeLike) -> Settings:
         """For a theta of this shape. Fixed dtypes keep 1 and 1.0 from compiling twice."""
         spec, route, controls = self
-        rate = controls.learning_rate
         tuning = Tuning(
-            learning_rate=None if callable(rate) else _as_array(rate, dtype),
-            schedule=Function(rate) if callable(rate) else None,
-            momentum=_as_array(controls.momentum, dtype),
+            learning_rate=as_schedule(controls.learning_rate, dtype),
+            momentum=as_schedule(controls.momentum, dtype),
             first_averaged=as_step(controls.average) if controls.average else None,
         )
         return Settings(

@@ -27,8 +27,8 @@ class FitOptions(TypedDict, total=False):
     standardize: bool | None
     loss: LossName | LossFunction
     method: MethodName | Optimizer
-    learning_rate: float | Schedule | None
-    momentum: float | None
+    learning_rate: Schedule | None
+    momentum: Schedule | None
     precondition: PreconditionName | None
     batch_size: int | None
     count: CountName

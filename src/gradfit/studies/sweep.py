@@ -44,7 +44,7 @@ class Sweep(Sequence[Model]):
     batch_sizes: list[int | None]  # [None] without mini-batches
     seeds: list[int]
     models: list[Model]
-    stable_rates: np.ndarray  # for each batch size, the largest rate that doesn't diverge
+    stable_rates: np.ndarray  # for each batch size: exact on all rows, and a safe lower bound for batches
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "stable_rates": self.stable_rates}
@@ -183,9 +183,11 @@ def _sweep(sources: list[Any], y: Any, arguments: dict[str, Any], grid: Grid, si
                 models.append(jobs[0]._replace(arguments={**jobs[0].arguments, **own}).model(solution))
             used.append((prepared, plan))
 
+        limit = stable_rate if isinstance(jobs[0].options.method, str) else lambda *_: np.nan
+
         @cache
         def stable_rates() -> np.ndarray:
-            limits = np.array([np.min([stable_rate(data, plan) for data in some]) for some, plan in used])
+            limits = np.array([np.min([limit(data, plan) for data in some]) for some, plan in used])
             used.clear()  # which frees the rows
             return limits
 

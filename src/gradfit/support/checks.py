@@ -78,6 +78,27 @@ def check_count(name: str, value: Any, least: int, most: int = _INT32_MAX) -> No
         check_number(name, value, lambda count: count == int(count) and least <= count <= most, wanted)
 
 
+def one_or_several(name: str, given: Any, each: str = "slope") -> Array:
+    if type(given) is float:
+        return np.array(given)
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given))
+    try:
+        values = jax.numpy.asarray(given) if is_traced else np.asarray(given)
+        if values.ndim <= 1 and values.dtype.kind in "biuf":
+            return values if is_traced else values.astype(np.float64)
+    except ValueError:
+        pass
+    raise ValueError(f"{name} must be a number, or one for each {each}; not {given!r}")
+
+
+def traced_shape(function: Any, shape: tuple[int, ...], dtype: type) -> tuple[int, ...] | None:
+    """Of its result. None if it can't be traced."""
+    try:
+        return getattr(jax.eval_shape(function, jax.ShapeDtypeStruct(shape, dtype)), "shape", None)
+    except TypeError:  # JAX's errors of tracing among them
+        return None
+
+
 def as_floats(values: Any) -> jax.Array:
     """A floating-point JAX array. Integers convert first, since JAX would wrap them to 32 bits."""
     values = without_a_copy(values)
@@ -108,6 +129,14 @@ def without_a_copy(values: Any) -> Any:
         return jnp.from_dlpack(values)
     except jax.errors.JaxRuntimeError:  # JAX takes no view with gaps, such as some of a matrix's columns
         return jnp.from_dlpack(values.contiguous() if hasattr(values, "contiguous") else values.copy())
+
+
+def read_only(values: Any) -> Any:
+    """For a user's function, which must not change an array that others use. Anything but NumPy's stays as it is."""
+    if isinstance(values, np.ndarray):
+        values = values.view()
+        values.flags.writeable = False
+    return values
 
 
 def is_operator(X: object) -> bool:

@@ -109,8 +109,8 @@ def descend(
     standardize: bool = False,
     loss: LossName | LossFunction = "squared",
     method: DescentName | Optimizer = "auto",
-    learning_rate: Scalar | Schedule | None = None,
-    momentum: Scalar | None = None,
+    learning_rate: Schedule | None = None,
+    momentum: Schedule | None = None,
     precondition: PreconditionName | None = None,
     batch_size: int | None = None,
     count: CountName = "epochs",
@@ -171,7 +171,7 @@ def descend(
         unrolled = partial(_descend_unrolled, recipe, options.intercept, precision, plan.step_limit, varies)
         return unrolled(data, settings)
     # A function of the user's may close over traced values, and steps on the rows are compiled for each shape anyway.
-    is_plain = isinstance(options.method, str) and not callable(learning_rate) and not (route.on_rows or route.batches)
+    is_plain = isinstance(options.method, str) and not (settings.tuning.varies or route.on_rows or route.batches)
     solver = _descend_on_host if is_plain and _is_on_host((data, settings)) else _descend_compiled
     return solver(recipe, options.intercept, precision, data, settings)
 

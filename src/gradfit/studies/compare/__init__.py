@@ -4,7 +4,7 @@ import os
 import platform
 import re
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -24,7 +24,7 @@ from gradfit.fitting import fit
 from gradfit.options import DEFAULTS, DIRECT, MethodName, Options
 from gradfit.studies import FitOptions
 from gradfit.studies.compare.results import Comparison, Setup
-from gradfit.studies.compare.runs import Contestant, Placed, TimedRun, Yardstick
+from gradfit.studies.compare.runs import Contestant, OutsideSolver, Placed, TimedRun, Yardstick
 from gradfit.support.checks import check_choice, check_count, check_names, check_number, listed_seeds, without_a_copy
 from gradfit.support.jax_settings import own_settings
 
@@ -54,6 +54,7 @@ def compare(
     y: ArrayLike | None = None,
     methods: MethodName | Sequence[Candidate] | Mapping[str, Candidate] = _DEFAULT_METHODS,
     *,
+    solvers: Mapping[str, Callable[[Any, Any], ArrayLike]] | None = None,
     repeats: int = 3,
     seeds: int | Iterable[int] | None = None,
     both_forms: bool = False,
@@ -64,7 +65,9 @@ def compare(
 
     Args:
         X, y: as for `fit`. Synthetic rows are made before the timing, if they fit in memory.
-        methods: each is a name, an optax transformation or a dictionary of options. A mapping gives them labels.
+        methods: each is a `method` of `fit`, or a dictionary of options. A mapping gives them labels. A function of
+            the rate that is given none is first tuned by sweeps, outside the timing.
+        solvers: outside code, by label. Each takes X and y, and returns θ with the intercept first.
         repeats: how many warm calls to time, for each seed.
         seeds: a count or the seeds themselves. Each is `fit`'s seed, and draws new rows if X is synthetic.
         both_forms: whether to time each method that runs on compressed rows again, with `compress=False`.
@@ -75,7 +78,7 @@ def compare(
     >>> [(timing.label, timing.status) for timing in compare([1, 2, 4], [3, 5, 8], ["gd", "qr"], repeats=1)]
     [('gd (compressed)', 'converged'), ('qr', 'converged')]
     """
-    check_names(options, ["methods", "repeats", "seeds", "both_forms", "time_limit", *DEFAULTS])
+    check_names(options, ["methods", "solvers", "repeats", "seeds", "both_forms", "time_limit", *DEFAULTS])
     check_count("repeats", repeats, 1)
     check_choice("both_forms", both_forms, (True, False))
     check_number("time_limit", time_limit, lambda seconds: seconds > 0, "a positive number of seconds")
@@ -87,6 +90,12 @@ def compare(
     contestants = [
         Contestant(name, _options_of(method, shared), repeats, time_limit) for name, method in _named(methods).items()
     ]
+    tol = float(Options.of({"tol": shared["tol"], "dtype": shared.get("dtype")}).tolerance())
+    if not isinstance(solvers := solvers or {}, Mapping) or not all(map(callable, solvers.values())):
+        raise ValueError("solvers must be a dictionary from a label to a function of X and y")
+    contestants += [OutsideSolver(name, {"solver": each, "tol": tol}, repeats, None) for name, each in solvers.items()]
+    if not contestants or len({each.name for each in contestants}) < len(contestants):
+        raise ValueError("methods must hold one or more methods, and no solver may have the label of one")
     if seeds is not None and any("seed" in contestant.options for contestant in contestants):
         raise ValueError("seeds sets the seed of each fit, so leave out seed")
     all_seeds: Sequence[int | None] = [None] if seeds is None else listed_seeds(seeds)
@@ -97,6 +106,8 @@ def compare(
     for index, seed in enumerate(all_seeds):
         drawn = X if population is None or seed is None else population.draw(population.rows, seed=seed)
         data = place(drawn, y, weights, device)
+        if solvers and data.y is None:
+            raise ValueError("solvers take X and y, so give both, or synthetic data that fits in memory")
         timed = _time_each(contestants, data, seed, adds_other_form=both_forms and index == 0)
         # After the timing, so that it compiles nothing on a method's behalf.
         best = fit(data.X, data.y, weights=data.weights, **problem)
@@ -110,7 +121,7 @@ def compare(
     source = "synthetic rows, made during each fit" if is_streamed else "synthetic rows"
     setup = Setup(
         data="" if population is None else f"{source}; condition {population.condition:g}; noise {population.noise:g}",
-        tol=float(Options.of({"tol": shared["tol"], "dtype": shared.get("dtype")}).tolerance()),
+        tol=tol,
         seeds=len(all_seeds),
         repeats=repeats,
         time_limit=time_limit,
@@ -133,6 +144,8 @@ def _time_each(
     """Only a run shows whether a method compresses, so its other form joins here."""
     timed = []
     for each in contestants:
+        if _needs_a_rate(each.options):
+            each.tune(data, seed)
         runs = each.time(data, seed)
         timed.append((each, runs))
         if adds_other_form and each.form(data, runs[-1]) == "compressed":
@@ -145,18 +158,22 @@ def _time_each(
 
 
 def _named(methods: MethodName | Sequence[Candidate] | Mapping[str, Candidate]) -> Mapping[str, Candidate]:
-    if not methods:
-        raise ValueError("methods must hold one or more methods")
     if isinstance(methods, Mapping):
         return methods
-    listed = [methods] if isinstance(methods, str) else methods
+    listed = [methods] if isinstance(methods, str) or callable(methods) else methods
     return {_name(method, index): method for index, method in enumerate(listed)}
 
 
-def _name(method: Candidate, index: int) -> str:
+def _name(method: Any, index: int) -> str:
     if isinstance(method, Mapping):
         return ", ".join(f"{name}={value}" for name, value in method.items())
+    if getattr(method, "__name__", "").isidentifier():
+        return f"{method.__name__}(rate)"
     return method if isinstance(method, str) else f"method {index + 1}"
+
+
+def _needs_a_rate(options: Mapping[str, Any]) -> bool:
+    return callable(options.get("method")) and options.get("learning_rate") is None
 
 
 def _options_of(method: Candidate, shared: dict[str, Any]) -> dict[str, Any]:
@@ -168,7 +185,7 @@ def _options_of(method: Candidate, shared: dict[str, Any]) -> dict[str, Any]:
     options = shared | own
     if options.get("precondition") is None and options.get("method") not in (None, "auto", *DIRECT):
         options["precondition"] = "none"  # which is all that an optax transformation would get
-    Options.of(options)
+    Options.of(options | {"learning_rate": 1.0} if _needs_a_rate(options) else options)
     return options
 
 

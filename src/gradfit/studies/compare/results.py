@@ -9,15 +9,19 @@ from typing import Any, Literal, NamedTuple, TypeAlias, overload
 import numpy as np
 
 from gradfit.core.result import StatusName
+from gradfit.data.synthetic_data import Synthetic
+from gradfit.linalg import Array
 from gradfit.model import Model
 from gradfit.model.storage import for_json
+from gradfit.options import Options
+from gradfit.support.jax_settings import own_settings
 from gradfit.support.output import aligned, counted, number, printable
 
-Ending: TypeAlias = StatusName | Literal["time_limit"]
-Form: TypeAlias = Literal["compressed", "all rows", "direct", "mixed"]  # "mixed" only where the seeds differ
+Ending: TypeAlias = StatusName | Literal["time_limit", "inexact", "failed"]  # the last two are outside solvers'
+Form: TypeAlias = Literal["compressed", "all rows", "direct", "outside", "mixed"]  # "mixed" only where the seeds differ
 _TIMING_KEYS = (
-    *("method", "form", "precondition", "seconds", "median", "quartiles", "compile_seconds"),
-    *("steps", "error", "memory", "status"),
+    *("method", "form", "precondition", "learning_rate", "seconds", "median", "quartiles", "compile_seconds"),
+    *("steps", "error", "memory", "status", "failure"),
 )
 
 
@@ -29,6 +33,7 @@ class Trace(NamedTuple):
     error: np.ndarray
     cost: np.ndarray  # above the least
     excess_risk: np.ndarray  # NaN unless the data is synthetic
+    expected_risk: np.ndarray  # its exact mean, where theory has one
 
 
 class Trial(NamedTuple):
@@ -54,6 +59,8 @@ class Timing:
     memory: int  # peak bytes beyond the data
     trials: list[Trial] = field(repr=False)
     precondition: str | None = None  # as in the model; None for a direct method, or where it wasn't recorded
+    learning_rate: float | None = None  # as given, chosen or tuned, if it is one number
+    failure: str | None = None  # what an outside solver raised
 
     @property
     def form(self) -> Form:
@@ -62,7 +69,11 @@ class Timing:
 
     @property
     def label(self) -> str:
-        return self.method if self.form == "direct" else f"{self.method} ({self.form})"
+        return f"{self.method} ({self.form})" if self.takes_steps else self.method
+
+    @property
+    def takes_steps(self) -> bool:
+        return self.form not in ("direct", "outside")
 
     @property
     def times(self) -> list[float]:
@@ -167,6 +178,7 @@ class Comparison(Sequence[Timing]):
             f"{size} on {self.device}",
             "form",
             "precondition",
+            "rate",
             "median (s)",
             "quartiles",
             "compile",
@@ -178,7 +190,8 @@ class Comparison(Sequence[Timing]):
         notes = [phrase for phrase in others if phrase != self._preconditioning]
         if any(trial.status == "time_limit" for timing in self for trial in timing.trials):
             notes.append(f"cut off at {self.setup.time_limit:g} s")
-        return aligned([header, *map(_table_row, self)]) + "\n" + printable("; ".join(notes))
+        lines = ["; ".join(notes), *(f"{timing.method} failed: {timing.failure}" for timing in self if timing.failure)]
+        return "\n".join([aligned([header, *map(_table_row, self)]), *map(printable, lines)])
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values for JSON, with None for NaN."""
@@ -211,10 +224,11 @@ def _table_row(timing: Timing) -> list[str]:
         timing.method,
         timing.form,
         timing.precondition or "-",
+        number(timing.learning_rate or math.nan, 3),
         at_least + number(timing.median, 3),
         " to ".join(number(seconds, 3) for seconds in timing.quartiles) if len(timing.times) > 1 else "-",
         number(timing.compile_seconds, 2),
-        f"{at_least}{timing.steps:,}",
+        "-" if timing.form == "outside" else f"{at_least}{timing.steps:,}",
         number(timing.error, 2),
         f"{timing.memory / 1e6:,.1f}",
         timing.status if alike == len(timing.trials) else f"{timing.status} in {alike} of {len(timing.trials)}",
@@ -232,14 +246,14 @@ def _read_number(value: float | None) -> float:
 
 def _read_timing(values: Mapping[str, Any]) -> Timing:
     trials = [_read_trial(trial) for trial in values["trials"]]
-    return Timing(
-        values["method"], _read_number(values["compile_seconds"]), values["memory"], trials, values.get("precondition")
-    )
+    optional = map(values.get, ("precondition", "learning_rate", "failure"))
+    return Timing(values["method"], _read_number(values["compile_seconds"]), values["memory"], trials, *optional)
 
 
 def _read_trial(values: Mapping[str, Any]) -> Trial:
     numbers = {name: _read_number(values[name]) for name in ("error", "tol", "known_rate")}
-    trace = Trace(*(np.array(values["trace"][name], int if name == "steps" else float) for name in Trace._fields))
+    points = {"expected_risk": [None] * len(values["trace"]["steps"]), **values["trace"]}
+    trace = Trace(*(np.array(points[name], int if name == "steps" else float) for name in Trace._fields))
     return Trial(**{**values, **numbers, "trace": trace})
 
 
@@ -256,9 +270,36 @@ def known_rate(model: Model) -> float:
     if method == "cg":  # Chebyshev's bound, which few or clustered eigenvalues beat
         root = math.sqrt(model.curvature[1] / model.curvature[0])
         return (root - 1) / (root + 1)
-    if alpha is None:  # a schedule
+    if alpha is None or (method != "gd" and model.momentum is None):  # a schedule
         return math.nan
     return max(_along(alpha * eigenvalue, beta, looks_ahead=method == "nesterov") for eigenvalue in model.curvature)
+
+
+def expected_risks(model: Model | None, population: Synthetic | None, steps: Array) -> np.ndarray:
+    """The exact mean at these steps of a fit. It is NaN unless that is plain SGD, and once its rows aren't fresh."""
+    risks = np.full(len(steps), math.nan)
+    if not (population and model and model.checkpoint and model.batch_size and model.precondition == "none"):
+        return risks
+    options = Options.of(model.checkpoint.arguments)
+    is_plain = options.is_squared and not options.has_ridge and options.weights is None
+    is_sgd = options.method in ("auto", "gd", "sgd") or (options.method == "momentum" and options.momentum is not None)
+    if not (is_plain and is_sgd and options.learning_rate is not None and options.sampling != "replace"):
+        return risks
+    per_epoch = model.rows // model.batch_size
+    updates = np.asarray(steps, int) * (per_epoch if options.count == "epochs" else 1)
+    fresh = updates[updates <= per_epoch]
+    with own_settings():
+        start = model.history.theta[0] if model.history else options.start((len(model.theta), 1), np.float64)
+    risks[: len(fresh)] = population.expected_risk(
+        options.learning_rate,
+        fresh.max(initial=0),
+        batch_size=model.batch_size,
+        momentum=0 if options.momentum is None else options.momentum,
+        average=options.average,
+        theta0=None if start is None else np.ravel(start),
+        intercept=options.intercept,
+    )[fresh]
+    return risks
 
 
 def steps_to(tol: float, rate: float) -> float:

@@ -3,16 +3,18 @@
 import math
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from gradfit.data.moments import means_and_variances, sample
 from gradfit.data.rows import Rows
 from gradfit.linalg import EPS
+from gradfit.studies.verify.differences import DifferencedCost
 from gradfit.studies.verify.functions import SINGLE_EPS, ByHand, ParameterLayout, ReferenceCost, UsersFunction, eps_of
 from gradfit.studies.verify.report import Check
 
+Standard: TypeAlias = ReferenceCost | DifferencedCost
 _SINGLE = np.dtype(np.float32)
 _ENTRYWISE_PARAMETERS, _ENTRYWISE_WORK = 64, 2**22  # past either, random directions come first
 _SHOWN_ROWS = 8  # of a large Hessian that is wrong, compared entry by entry
@@ -40,6 +42,7 @@ class Probe(NamedTuple):
     gradient_changes: np.ndarray  # between the two sides
     sizes: np.ndarray  # of the terms that make up each entry of the gradient
     sensitivities: np.ndarray  # of each entry to θ; at least its size
+    doubts: np.ndarray  # in the gradients, if they are not exact
 
     def at(self, point: int) -> "Probe":
         return Probe(*(part[[point]] for part in self))
@@ -51,7 +54,7 @@ class Along(NamedTuple):
     directions: np.ndarray
     names: list[str]
 
-    def products(self, reference: ReferenceCost, points: np.ndarray) -> np.ndarray:
+    def products(self, reference: Standard, points: np.ndarray) -> np.ndarray:
         """(points, directions × parameters)."""
         each_point = np.repeat(points, len(self.names), axis=0)
         each_direction = np.tile(self.directions, (len(points), 1))
@@ -60,7 +63,7 @@ class Along(NamedTuple):
 
 @dataclass(frozen=True)
 class Checker:
-    reference: ReferenceCost
+    reference: Standard
     names: list[str]
     scales: np.ndarray  # a change of this size in a parameter moves the cost by about its own size
     rows: int
@@ -107,6 +110,7 @@ class Checker:
             gradient_changes=changes,
             sizes=with_floor(abs(gradients) + sensitivity - discount * beyond),
             sensitivities=with_floor(abs(gradients) + sensitivity),
+            doubts=self.reference.doubts.at(points)[1] if self.reference.doubts else np.zeros_like(gradients),
         )
 
     def kinks(self, probe: Probe) -> np.ndarray:
@@ -114,7 +118,9 @@ class Checker:
         moves = self.step / 2 * probe.directions
         ahead, behind = self.reference.at([probe.points + moves, probe.points - moves])[1]
         jumps = abs(probe.gradient_changes - 2 * (ahead - behind))
-        smooth = _NOISY * abs(probe.gradient_changes) + self.worst_rounding(self.reference.eps) * probe.sizes
+        smooth = (
+            _NOISY * abs(probe.gradient_changes) + self.worst_rounding(self.reference.eps) * probe.sizes + probe.doubts
+        )
         return np.flatnonzero(~(jumps <= smooth).all(axis=1))
 
     def nearby(self, points: np.ndarray) -> np.ndarray:
@@ -153,14 +159,14 @@ class Checker:
         """A failure gets two more hearings, in case it is the function's own rounding."""
 
         def compared(values: np.ndarray, dtype: np.dtype) -> Check:
-            tolerance = self.usual_rounding(max(eps_of(dtype), self.reference.eps)) * probe.sizes
+            tolerance = self.usual_rounding(max(eps_of(dtype), self.reference.eps)) * probe.sizes + probe.doubts
             return Check(name, values, probe.gradients, tolerance, self.names, dtype.name)
 
         values, dtype = function.gradients(probe.points)
         if (check := compared(values, dtype)).ok:
             return check
         sizes = np.where(probe.sizes > 0, probe.sizes, np.inf)
-        loosest = self.worst_rounding(max(eps_of(dtype), SINGLE_EPS)) * probe.sizes
+        loosest = self.worst_rounding(max(eps_of(dtype), SINGLE_EPS)) * probe.sizes + probe.doubts
 
         # First, what 64 bits change is rounding, as far as rounding could go.
         with suppress(ValueError):  # it may insist on its dtype
@@ -198,6 +204,8 @@ class Checker:
         sizes = curvature * np.linalg.norm(along.directions / self.scales, axis=1)[:, None] / self.scales
         rounding = self.worst_rounding(max(eps_of(dtype), self.reference.eps))
         tolerance = rounding * (abs(expected) + sizes.reshape(expected.shape))
+        if self.reference.doubts:
+            tolerance += along.products(self.reference.doubts, probe.points)
         names = [f"({row}, {column})" for row in along.names for column in self.names]
         return Check(name, values.reshape(expected.shape), expected, tolerance, names, dtype.name)
 
@@ -229,7 +237,7 @@ class Checker:
                 values = known[:, None]
             else:
                 sides = probe.points[:, None] + np.array([step, -step])[:, None, None, None] * directions
-                ahead, behind = self.reference.at(sides)[0]
+                ahead, behind = self.reference.costs(sides)
                 values = (ahead - behind) / (2 * step)
             tolerance = allowed + rounding * cost_sizes[:, None] / step
             check = Check(
@@ -271,9 +279,9 @@ class ColumnSizes(NamedTuple):
         return cls(mean, np.where(is_usable, variance**0.5, size), size)
 
 
-def scales(columns: ColumnSizes, layout: ParameterLayout) -> np.ndarray:
+def scales(columns: ColumnSizes | None, layout: ParameterLayout) -> np.ndarray:
     """Sizes at which each parameter moves the hypothesis by about as much as y. Failing that, each leaf's own."""
-    if not layout.slopes.size:
+    if columns is None or not layout.slopes.size:
         parts = np.split(layout.example, np.cumsum(layout.structure.sizes)[:-1])
         return np.concatenate([np.full(len(part), abs(part).max(initial=0) or 1.0) for part in parts])
     n, found = len(layout.slopes), np.empty(len(layout.names))
@@ -282,13 +290,13 @@ def scales(columns: ColumnSizes, layout: ParameterLayout) -> np.ndarray:
     return found
 
 
-def default_points(columns: ColumnSizes, layout: ParameterLayout, rng: np.random.Generator) -> np.ndarray:
+def default_points(columns: ColumnSizes | None, layout: ParameterLayout, rng: np.random.Generator) -> np.ndarray:
     """The example, and random points about it."""
     n, normals = len(layout.slopes), rng.standard_normal((_RANDOM_POINTS, len(layout.names)))
     # Together the slopes move the hypothesis by about y's size, however many they are.
     normals *= max(n / 4, 1) ** -0.5 if n else 0.25
     points = np.vstack([layout.example, layout.example + normals * scales(columns, layout)])
-    if layout.intercepts.size:
+    if columns and layout.intercepts.size:
         # Under a large offset all residuals would have one sign, and a robust loss would hide most mistakes.
         # So the last point passes through the middle of the data.
         slopes = normals[-1, layout.slopes] * columns.spread[n:] / columns.spread[:n, None]
@@ -297,10 +305,10 @@ def default_points(columns: ColumnSizes, layout: ParameterLayout, rng: np.random
     return points
 
 
-def in_range(points: np.ndarray, reference: ReferenceCost, may_move: bool) -> np.ndarray:
+def in_range(points: np.ndarray, reference: Standard, may_move: bool) -> np.ndarray:
     """Default points move towards the first until the cost is finite there, as for exp(h) it soon isn't."""
     for _ in range(_SHRINKINGS):
-        costs = abs(reference.at(points)[0])
+        costs = abs(reference.costs(points))
         is_usable = costs < _LARGEST_COST * max(np.fmin.reduce(costs), 1) if may_move else np.isfinite(costs)
         if is_usable.all() or not may_move:
             break

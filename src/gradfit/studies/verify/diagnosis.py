@@ -7,13 +7,19 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from gradfit.data.rows import Rows
 from gradfit.studies.verify.checks import Along, Checker, Probe, had_float32_steps
-from gradfit.studies.verify.functions import SINGLE_EPS, ByHand, ParameterLayout, UsersFunction, WrongShapeError
+from gradfit.studies.verify.functions import (
+    SINGLE_EPS,
+    ByHand,
+    FunctionError,
+    ParameterLayout,
+    UsersFunction,
+    WrongShapeError,
+)
 from gradfit.studies.verify.report import Check, Curves, Report
 from gradfit.support.jax_settings import own_settings
 
@@ -21,7 +27,7 @@ from gradfit.support.jax_settings import own_settings
 Suspects: TypeAlias = Iterator[tuple[str, np.ndarray, float]]
 
 _ATTEMPTS = 4  # a point just off one kink may lie on another, but hardly three times over
-_GRADIENT, _HESSIAN = "Your gradient against autodiff", "Your Hessian against autodiff"
+_ROUGH = 0.01  # of the gradient: finite differences with more doubt than this can't show a mistake
 _LISTED = 5
 _HAIR = 1e-100  # as good as zero, but on one side of it
 
@@ -30,22 +36,23 @@ _HAIR = 1e-100  # as good as zero, but on one side of it
 class Examination:
     checker: Checker
     layout: ParameterLayout
-    rows: Rows
+    weight: float  # of all the rows
     l2: float
     gradient: UsersFunction | None
     hessian: UsersFunction | None
-    by_hand: ByHand | None
+    by_hand: ByHand | None = None
 
     def report(self, points: np.ndarray) -> Report:
         try:
             report = self._report(points)
         except WrongShapeError as error:
             report = self._without_checks(self._about_shape(error, points), points)
-        except ValueError:
-            if diagnosis := self._about_broadcasting(points):
-                return self._without_checks(diagnosis, points)
-            raise
+        except FunctionError as error:
+            report = self._without_checks(str(error), points)
         return report if report.ok else replace(report, diagnosis=self._about_broadcasting(points) or report.diagnosis)
+
+    def _name(self, function: UsersFunction) -> str:
+        return f"Your {function.name} against {self.checker.reference.standard}"
 
     def _without_checks(self, diagnosis: str, points: np.ndarray) -> Report:
         return Report(diagnosis, self.layout.names, points, [], [], partial(self._curves, points))
@@ -74,12 +81,13 @@ class Examination:
         checker, checks = self.checker, []
         if self.by_hand:
             checks.append(checker.gradient("Hand-derived gradient against autodiff", self.by_hand, probe))
-            products, dtype = self.by_hand.hessian_products(along.directions), self.rows.y.dtype
+            products, dtype = self.by_hand.hessian_products(along.directions), self.by_hand.rows.y.dtype
             last = probe.at(-1)  # this Hessian is the same at every point
             checks.append(checker.hessian("Hand-derived Hessian against autodiff", products, dtype, last, along))
-        checks.append(checker.differences(probe))
+        if not checker.reference.doubts:
+            checks.append(checker.differences(probe))
         if self.gradient:
-            checks.append(checker.gradient(_GRADIENT, self.gradient, probe))
+            checks.append(checker.gradient(self._name(self.gradient), self.gradient, probe))
         if self.hessian:
             checks.append(self._hessian_check(probe, along))
         return checks
@@ -95,16 +103,19 @@ class Examination:
             return np.array(found), dtype
 
         assert self.hessian is not None
-        values, dtype = products(self.hessian)
-        check = self.checker.hessian(_HESSIAN, values, dtype, probe, along)
+        name, (values, dtype) = self._name(self.hessian), products(self.hessian)
+        check = self.checker.hessian(name, values, dtype, probe, along)
         if check.ok or dtype != np.float64:
             return check
         with suppress(ValueError):  # it may insist on its dtype
             if had_float32_steps(values, products(self.hessian.with_64_bits())[0]):
-                return self.checker.hessian(_HESSIAN, values, np.dtype(np.float32), probe, along)
+                return self.checker.hessian(name, values, np.dtype(np.float32), probe, along)
         return check
 
     def _explained(self, checks: list[Check], probe: Probe, along: Along) -> tuple[str, list[Check]]:
+        doubt, size = (abs(values * self.checker.scales).max(axis=1) for values in (probe.doubts, probe.gradients))
+        if np.isinf(doubt).any() or np.median(doubt) > _ROUGH * size.max() > 0:
+            return "The cost is too noisy for finite differences, or is not finite near the points.", checks
         failed = next((check for check in checks if not check.ok), None)
         if failed is None:
             return "", checks
@@ -114,15 +125,16 @@ class Examination:
                 f"Autodiff of the cost is not finite in {where}; jnp.where passes on a NaN from either branch.",
                 checks,
             )
-        if failed.name not in (_GRADIENT, _HESSIAN):
+        if not failed.name.startswith("Your"):
             where = _listed(failed.entries, failed.failing(axis=0))
             return f"{failed.name} fails in {where}, so look for a wrong custom derivative or a stop_gradient.", checks
 
-        if failed.name == _HESSIAN and not self.checker.goes_entry_by_entry:
+        is_hessian = failed.name.startswith("Your Hessian")
+        if is_hessian and not self.checker.goes_entry_by_entry:
             rows = self.checker.faulty_rows(failed)
             if not (located := self._hessian_check(probe, rows)).ok:
                 along, failed, checks = rows, located, [*checks[:-1], located]
-        return Case(self, failed, probe.points, along if failed.name == _HESSIAN else None).diagnosis(), checks
+        return Case(self, failed, probe.points, along if is_hessian else None).diagnosis(), checks
 
     def _about_shape(self, error: WrongShapeError, points: np.ndarray) -> str:
         slopes = np.sort(self.layout.slopes, axis=None)
@@ -136,24 +148,25 @@ class Examination:
     def _about_broadcasting(self, points: np.ndarray) -> str:
         """Empty unless y has the shape (m, 1), and all is well once it has the shape (m,)."""
         function = self.gradient or self.hessian
-        if function is None or function.y.shape[1:] != (1,):
+        if function is None or not has_a_column_for_y(function.data):
             return ""
-        gradient, hessian = (given and replace(given, y=function.y[:, 0]) for given in (self.gradient, self.hessian))
+        X, y = function.data
+        gradient, hessian = (given and replace(given, data=(X, y[:, 0])) for given in (self.gradient, self.hessian))
         try:
             is_mended = replace(self, gradient=gradient, hessian=hessian)._report(points).ok
         except ValueError:
             return ""
-        return broadcast_diagnosis(function.name, len(function.y)) if is_mended else ""
+        return broadcast_diagnosis(function.name, len(y)) if is_mended else ""
 
     @own_settings()
     def _curves(self, points: np.ndarray) -> Curves:
         checker, steps = replace(self.checker, rng=np.random.default_rng(0)), np.logspace(-12, 0, 25)
         probe = checker.probe(points[-1:])
-        gradients = {"autodiff": probe.gradients[0]}
+        gradients = {checker.reference.standard: probe.gradients[0]}
         if self.gradient:
             gradients["your gradient"] = self.gradient.gradients(probe.points)[0][0]
         moves = steps[:, None] * probe.directions
-        ahead, behind = checker.reference.at([probe.points + moves, probe.points - moves])[0]
+        ahead, behind = checker.reference.costs([probe.points + moves, probe.points - moves])
         slopes = {name: gradient @ probe.directions[0] for name, gradient in gradients.items()}
         size = np.linalg.norm(probe.gradients[0] * probe.directions[0]) or 1
         return Curves(
@@ -161,6 +174,10 @@ class Examination:
             {name: abs((ahead - behind) / (2 * steps) - slope) / size for name, slope in slopes.items()},
             {name: abs(ahead - probe.costs[0] - steps * slope) / size for name, slope in slopes.items()},
         )
+
+
+def has_a_column_for_y(data: tuple[Any, ...]) -> bool:
+    return len(data) == 2 and getattr(data[1], "shape", ())[1:] == (1,)
 
 
 def broadcast_diagnosis(name: str, rows: int) -> str:
@@ -172,8 +189,8 @@ class Case:
 
     def __init__(self, examination: Examination, check: Check, points: np.ndarray, along: Along | None) -> None:
         self.check, self.points, self.along = check, points, along
-        self.layout, self.rows, self.l2 = examination.layout, examination.rows, examination.l2
-        self.reference = examination.checker.reference
+        self.layout, self.weight, self.l2 = examination.layout, examination.weight, examination.l2
+        self.reference, self.rows = examination.checker.reference, examination.checker.rows
         self.subject = "Hessian" if along else "gradient"
         # The derivatives of ridge penalties of strength 1: they multiply θ, or the directions.
         multiplied = np.tile(along.directions, (len(points), 1, 1)) if along else points.astype(np.float64)
@@ -194,7 +211,7 @@ class Case:
                     # Rounding is in proportion to the values as they were worked out.
                     if check._replace(expected=values, tolerance=check.tolerance * abs(factor)).ok:
                         return f"Your {self.subject} {cause}."
-        return f"Your {self.subject} differs from autodiff in {_listed(check.entries, wrong)}."
+        return f"Your {self.subject} differs from {self.reference.standard} in {_listed(check.entries, wrong)}."
 
     def _factor_or_penalty(self) -> Suspects:
         expected, penalty = self.check.expected, self.l2 * self.on_slopes
@@ -211,7 +228,7 @@ class Case:
             yield "penalises the intercept too, which the cost doesn't", expected + self.l2 * self.on_intercepts, 1
 
     def _factors(self) -> Iterator[tuple[float, str]]:
-        m, weight, targets = len(self.rows), self.rows.weight, self.layout.slopes.shape[1]
+        m, weight, targets = self.rows, self.weight, self.layout.slopes.shape[1]
         yield 2, "2 times too large, as if the cost lacked its ½"
         yield 0.5, "½ of what it should be"
         yield m, f"m = {m:,} times too large, as if it summed over the rows in place of averaging"

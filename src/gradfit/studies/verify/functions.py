@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from numpy.typing import ArrayLike
 
 from gradfit.core.cost import Problem, costs
@@ -25,16 +26,16 @@ from gradfit.data.devices import cpu_devices, default_device
 from gradfit.data.residuals import gradient_sums, residuals
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.data.schema import Schema
-from gradfit.linalg import EPS
+from gradfit.linalg import EPS, namespace
 from gradfit.solve.on_rows import HostProducts, problem_of_rows
-from gradfit.support.checks import without_a_copy
+from gradfit.support.checks import read_only, without_a_copy
 from gradfit.support.jax_settings import users_settings
 from gradfit.support.programs import compiled
 
 _INTERCEPT_NAME = re.compile(r"\b(b|b0|bias|intercept|const\w*|offset|theta_?0)\b", re.IGNORECASE)
 _LARGE_VALUES = 2**20  # past this many, copying X or evaluating spare points takes longer than a call
 SINGLE_EPS = float(np.finfo(np.float32).eps)
-_BATCH, _LARGE_BATCH = 32, 5  # points in each call; one size for all calls, so that it compiles once
+_BATCHES = 32, 5  # points in each call, on small data and on large; one size, so that it compiles once
 
 
 class Structure(NamedTuple):
@@ -59,6 +60,7 @@ class ParameterLayout(NamedTuple):
     example: np.ndarray  # flat
     intercepts: np.ndarray  # (k,): places in the flat vector; empty if there are none, or if they can't be told
     slopes: np.ndarray  # (n, k), likewise
+    basis: np.ndarray | None = None  # if the vector counts moves along these rows, away from the example
 
     @classmethod
     def of_theta(cls, schema: Schema, intercept: bool) -> "ParameterLayout":
@@ -87,6 +89,15 @@ class ParameterLayout(NamedTuple):
         places = leaves(structure.unflatten(np.arange(len(names))))
         return cls(structure, names, flatten(params), *_linear_places(places, paths, features, targets, intercept))
 
+    def along(self, basis: np.ndarray, origin: np.ndarray) -> "ParameterLayout":
+        names = [f"random direction {count + 1}" for count in range(len(basis))]
+        return ParameterLayout(self.structure, names, origin, self.intercepts[:0], self.slopes[:0], basis)
+
+    def params(self, point: np.ndarray, dtype: Any) -> Any:
+        return self.structure.unflatten(
+            (point if self.basis is None else self.example + point @ self.basis).astype(dtype)
+        )
+
     def points(self, given: Any) -> np.ndarray:
         """One point or several, each flat or in the parameters' own structure."""
         values = flatten(given)
@@ -108,7 +119,7 @@ def _linear_places(
 ) -> tuple[np.ndarray, np.ndarray]:
     """A leaf is known by its size, then by its name, and otherwise the intercept comes first."""
     flat = np.concatenate([leaf.ravel() for leaf in places])
-    if len(flat) != (features + 1 if intercept else features) * targets:
+    if not features or len(flat) != (features + 1 if intercept else features) * targets:
         return flat[:0], flat[:0].reshape(0, targets)
     intercepts = flat[:0]
     if intercept:
@@ -123,6 +134,28 @@ def _linear_places(
 
 class NotOneNumberError(ValueError):
     """A user's cost returned something else."""
+
+
+class FunctionError(ValueError):
+    """A user's function raised."""
+
+
+def one_number(value: Any) -> Any:
+    if not isinstance(value, jax.Array | np.ndarray | np.number | float | int) or np.size(value) != 1:
+        found = f"the shape {value.shape}" if hasattr(value, "shape") else f"a {type(value).__name__}"
+        raise NotOneNumberError(f"cost must return one number, such as a sum or a mean, but it returned {found}")
+    return namespace(value).reshape(value, ())
+
+
+def with_floats_as(data: tuple[Any, ...], dtype: Any) -> tuple[Any, ...]:
+    """Anything that holds no array of other floats stays the same object."""
+
+    def differs(leaf: Any) -> bool:
+        return hasattr(leaf, "astype") and hasattr(leaf, "dtype") and leaf.dtype.kind == "f" and leaf.dtype != dtype
+
+    if not any(map(differs, jax.tree.leaves(data))):
+        return data
+    return jax.tree.map(lambda leaf: leaf.astype(dtype) if differs(leaf) else leaf, data)
 
 
 @dataclass(frozen=True)
@@ -143,17 +176,8 @@ class _UsersCost:
     cost: Callable[..., Any]
     structure: Structure
 
-    def __call__(self, points: jax.Array, data: tuple[Any, Any]) -> jax.Array:
-        def at(point: jax.Array) -> jax.Array:
-            value = self.cost(self.structure.unflatten(point), *data)
-            if not isinstance(value, jax.Array | np.ndarray | np.number | float | int) or np.size(value) != 1:
-                found = f"the shape {value.shape}" if hasattr(value, "shape") else f"a {type(value).__name__}"
-                raise NotOneNumberError(
-                    f"cost must return one number, such as a sum or a mean, but it returned {found}"
-                )
-            return jnp.reshape(value, ())
-
-        return jax.vmap(at)(points)
+    def __call__(self, points: jax.Array, data: tuple[Any, ...]) -> jax.Array:
+        return jax.vmap(lambda point: one_number(self.cost(self.structure.unflatten(point), *data)))(points)
 
 
 @dataclass(frozen=True)
@@ -164,6 +188,8 @@ class ReferenceCost:
     is_quadratic: bool = False
     eps: float = EPS  # of the arithmetic, which a user's cost may lower
     host: HostProducts | None = None  # keeps X alive
+    standard = "autodiff"
+    doubts = None  # it is exact, to rounding
 
     @classmethod
     def of_ours(cls, rows: Rows, loss: Loss, penalty: Penalty, layout: ParameterLayout) -> "ReferenceCost":
@@ -175,18 +201,25 @@ class ReferenceCost:
         return cls(_OurCost(loss), (problem, places), is_large, is_quadratic=loss.is_quadratic, host=host)
 
     @classmethod
-    def of_users(
-        cls, cost: Callable[..., Any], X: np.ndarray, y: np.ndarray, layout: ParameterLayout
-    ) -> "ReferenceCost":
-        is_large = X.size + len(layout.names) > _LARGE_VALUES // _BATCH
-        data = jax.device_put((np.asarray(X, np.float64), np.asarray(y, np.float64)))
-        reference = cls(_UsersCost(cost, layout.structure), data, is_large)
-        narrows = any(f"new_dtype={name}" in reference.program(layout) for name in ("float32", "float16", "bfloat16"))
-        return replace(reference, eps=SINGLE_EPS) if narrows else reference
+    def of_users(cls, cost: Callable[..., Any], data: tuple[Any, ...], layout: ParameterLayout) -> "ReferenceCost":
+        """Raises unless JAX can differentiate it. Data other than plain floats is compiled in, and so never traced."""
+        size = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(data)) + len(layout.names)
+        data = tuple(map(read_only, with_floats_as(data, np.float64)))
+        is_plain = all(type(part) is np.ndarray and part.dtype == np.float64 for part in data)
+        traced: Any = _UsersCost(cost if is_plain else lambda params: cost(params, *data), layout.structure)
+        placed, is_large = jax.device_put(data) if is_plain else (), size > _LARGE_VALUES // _BATCHES[0]
+        program = jax.make_jaxpr(partial(traced))(np.tile(layout.example, (_BATCHES[is_large], 1)), placed)
+        narrows = any(f"new_dtype={name}" in str(program) for name in ("float32", "float16", "bfloat16"))
+        if program.consts:  # while a program holds one of the user's arrays, JAX takes it for 64 bits in their code too
+            run = jaxpr_as_fun(ClosedJaxpr(program.jaxpr, list(map(np.array, program.consts))))
+            traced = lambda points, data: run(points, *data)[0]  # noqa: E731
+        reference = cls(traced, placed, is_large, eps=SINGLE_EPS if narrows else EPS)
+        reference.at(layout.example)
+        return reference
 
     def program(self, layout: ParameterLayout) -> str:
         """The cost's operations, as text."""
-        return str(jax.make_jaxpr(self.costs_at)(layout.example[None], self.data))
+        return str(jax.make_jaxpr(self.costs_at)(np.tile(layout.example, (_BATCHES[self.is_large], 1)), self.data))
 
     def without_weights(self) -> "ReferenceCost | None":
         """None unless this is gradfit's cost with weights."""
@@ -194,6 +227,9 @@ class ReferenceCost:
             return None
         problem, places = self.data
         return replace(self, data=(problem._replace(weights=None, total_weight=jnp.float64(len(problem.y))), places))
+
+    def costs(self, points: ArrayLike) -> np.ndarray:
+        return self.at(points)[0]
 
     def at(self, points: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """The costs and the gradients. The parameters lie along the last axis, after any number of others."""
@@ -205,7 +241,7 @@ class ReferenceCost:
         return self._in_batches(_hessian_products, points, directions)[0]
 
     def _in_batches(self, function: Callable[..., Any], *arrays: np.ndarray) -> list[np.ndarray]:
-        count, batch, results = len(arrays[0]), _LARGE_BATCH if self.is_large else _BATCH, []
+        count, batch, results = len(arrays[0]), _BATCHES[self.is_large], []
         for start in range(0, count, batch):
             rows = np.arange(start, start + batch).clip(max=count - 1)
             results.append(function(self.costs_at, self.data, *(np.float64(array[rows]) for array in arrays)))
@@ -235,33 +271,31 @@ class WrongShapeError(ValueError):
 
 @dataclass(frozen=True)
 class UsersFunction:
-    name: str  # "gradient" or "Hessian"
+    name: str  # "cost", "gradient" or "Hessian"
     function: Callable[..., Any]
-    X: Any
-    y: np.ndarray
+    data: tuple[Any, ...]  # its arguments after the parameters
     layout: ParameterLayout
+    dtype: Any  # of the parameters
     in_64_bits: bool = False
 
     def gradients(self, points: np.ndarray) -> tuple[np.ndarray, np.dtype]:
-        values = np.stack([self._flat(result := self._call(point)) for point in points])  # it may reuse its array
-        self._require_size(result, values, len(self.layout.names))
-        return values, _dtype(result)
+        values = np.stack([self._flat(result := self.call(point)) for point in points])  # it may reuse its array
+        self._require_size(result, values, len(self.layout.example))
+        return values if self.layout.basis is None else values @ self.layout.basis.T, _dtype(result)
 
     def hessian(self, point: np.ndarray) -> tuple[np.ndarray, np.dtype]:
         """From a matrix, or from blocks nested as `jax.hessian` nests them."""
-        result, sizes = self._call(point), self.layout.structure.sizes
+        result, sizes, basis = self.call(point), self.layout.structure.sizes, self.layout.basis
         values, blocks = flatten(result), leaves(result)
         self._require_size(result, values, sum(sizes) ** 2)
-        if len(blocks) != len(sizes) ** 2:
-            return values.reshape(sum(sizes), -1), _dtype(result)
-        parts = iter(blocks)
-        nested = [[np.float64(next(parts)).reshape(rows, columns) for columns in sizes] for rows in sizes]
-        return np.block(nested), _dtype(result)
+        matrix, parts = values.reshape(sum(sizes), -1), iter(blocks)
+        if len(blocks) == len(sizes) ** 2:
+            matrix = np.block([[np.float64(next(parts)).reshape(rows, columns) for columns in sizes] for rows in sizes])
+        return matrix if basis is None else basis @ matrix @ basis.T, _dtype(result)
 
     def with_64_bits(self) -> "UsersFunction":
         """The same function with float64 arrays and JAX's 64-bit mode. What that changes is its own rounding."""
-        X, y = self.X.astype(np.float64, copy=False), self.y.astype(np.float64, copy=False)
-        return replace(self, X=X, y=y, in_64_bits=True)
+        return replace(self, data=with_floats_as(self.data, np.float64), dtype=np.float64, in_64_bits=True)
 
     def _flat(self, result: Any) -> np.ndarray:
         """Leaves are paired by their paths, so a dictionary with other keys is not the parameters' structure."""
@@ -276,23 +310,31 @@ class UsersFunction:
             found = f"the shape {shapes}" if shapes else repr(result)
             raise WrongShapeError(f"Your {self.name} returned {found}, but must hold {size:,} values.", values)
 
-    def _call(self, point: np.ndarray) -> Any:
+    def call(self, point: np.ndarray) -> Any:
         """The user's arrays are safe: the function gets copies, or first read-only views where those are large."""
 
-        def with_rows(X: Any) -> Any:
-            return self.function(self.layout.structure.unflatten(point.astype(self.y.dtype)), X, self.y.copy())
+        def with_copies(most_values: float) -> Any:
+            data = (_protected(part, most_values) for part in self.data)
+            return self.function(self.layout.params(point, self.dtype), *data)
 
         try:
             with users_settings(), jax.enable_x64(True) if self.in_64_bits else nullcontext():
-                if isinstance(self.X, np.ndarray) and self.X.size > _LARGE_VALUES:
-                    try:
-                        return with_rows(_read_only(self.X))
-                    except ValueError as error:
-                        if "read-only" not in str(error):
-                            raise
-                return with_rows(self.X.copy())
+                try:
+                    return with_copies(_LARGE_VALUES)
+                except ValueError as error:
+                    if "read-only" not in str(error):
+                        raise
+                return with_copies(np.inf)
         except Exception as error:
-            raise failure(self.name, error, self.layout, self.X, self.y) from error
+            raise FunctionError(f"Your {self.name} raised {error!r}{self._what_it_got()}.") from error
+
+    def _what_it_got(self) -> str:
+        if not self.layout.slopes.size:
+            return ""
+        (X, y), shapes, theta = self.data, self.layout.structure.shapes, "parameters like params"
+        if len(shapes) == 1:
+            theta = f"theta {shapes[0]}" + (", the intercept first" if self.layout.intercepts.size else "")
+        return f"; it was given {theta}, X {X.shape} with no column of ones, and y {y.shape}"
 
 
 @dataclass(frozen=True)
@@ -314,7 +356,7 @@ class ByHand:
         return self._sums(directions, with_y=False)
 
     def _sums(self, points: np.ndarray, with_y: bool) -> np.ndarray:
-        rows, (_, _, _, intercepts, slopes) = self.rows, self.layout
+        rows, intercepts, slopes = self.rows, self.layout.intercepts, self.layout.slopes
         first = (
             points[:, intercepts].reshape(1, -1) if intercepts.size else np.zeros((1, len(points) * slopes.shape[1]))
         )
@@ -331,14 +373,6 @@ class ByHand:
         return flat
 
 
-def failure(name: str, error: Exception, layout: ParameterLayout, X: Any, y: np.ndarray) -> ValueError:
-    theta = "parameters like params"
-    if len(layout.structure.shapes) == 1:
-        theta = f"theta {layout.structure.shapes[0]}" + (", the intercept first" if layout.intercepts.size else "")
-    given = f"{theta}, X {X.shape} with no column of ones, and y {y.shape}"
-    return ValueError(f"the {name} raised {error!r}; it was given {given}")
-
-
 def eps_of(dtype: np.dtype) -> float:
     return max(float(jnp.finfo(dtype).eps), EPS)
 
@@ -349,7 +383,7 @@ def _dtype(result: Any) -> np.dtype:
     return max([np.dtype(np.float64), *floats], key=eps_of)
 
 
-def _read_only(array: np.ndarray) -> np.ndarray:
-    view = array.view()
-    view.flags.writeable = False
-    return view
+def _protected(part: Any, most_values: float) -> Any:
+    if isinstance(part, np.ndarray) and part.size > most_values:
+        return read_only(part)
+    return part.copy() if isinstance(part, np.ndarray) or is_sparse(part) else part

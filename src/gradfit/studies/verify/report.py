@@ -105,7 +105,9 @@ class Report:
         if self.ok:
             lines = [f"{check.name}: agree in {check.precision}." for check in self.checks]
             return "\n".join([f"All checks agree at {self._where()}.", *lines])
-        verdict = f"MISMATCH: {'; '.join(check.name for check in failed) or 'shapes'}, at {self._where()}."
+        if not failed:
+            return printable(self.diagnosis)
+        verdict = f"MISMATCH: {'; '.join(check.name for check in failed)}, at {self._where()}."
         return "\n\n".join([printable(self.diagnosis), *(check.table(_SHOWN_ENTRIES) for check in failed), verdict])
 
     def tables(self) -> str:
