@@ -43,7 +43,7 @@ def mine(rate):
 GRIDS = {
     "ours": """
 import gradfit
-options = dict(batch_size=8, count="batches", sampling="replace", max_steps=20_000, tol=0, history=False)
+options = dict(batch_size=8, count="batches", sampling="replace", max_steps=40_000, tol=0, history=False)
 print(gradfit.sweep(X, y, rates, seeds=20, method=mine, **options).costs.mean())
 """,
     "theirs": """
@@ -56,7 +56,7 @@ def run(X, y, rate, seed):
     def step(carry, rows):
         update, state = optimizer.update(jax.grad(cost)(carry[0], X[rows], y[rows]), carry[1])
         return (carry[0] + update, state), None
-    batches = jax.random.randint(jax.random.key(seed), (20_000, 8), 0, len(y))
+    batches = jax.random.randint(jax.random.key(seed), (40_000, 8), 0, len(y))
     return cost(jax.lax.scan(step, (theta, optimizer.init(theta)), batches)[0][0], X, y)
 X, y = jax.device_put((X, y))
 print(np.mean([run(X, y, rate, seed) for rate in rates for seed in range(20)]))
@@ -70,9 +70,9 @@ def run(arguments):
 
 def _grid():
     scripts = {name: partial(_script, OPTIMIZER + code) for name, code in GRIDS.items()}
-    ours, theirs = race(scripts, rounds=1, budget=60).values()
+    ours, theirs = race(scripts, rounds=0).values()
     assert np.isclose(float(ours.result[0]), float(theirs.result[0]), rtol=0.5)
-    row = {"job": "20 rates × 20 seeds, 20,000 batches of 8 from 20,000 × 20", "`sweep`": seconds(ours.seconds)}
+    row = {"job": "20 rates × 20 seeds, 40,000 batches of 8 from 20,000 × 20", "`sweep`": seconds(ours.seconds)}
     return shown(
         row | {"a loop over a jitted scan": seconds(theirs.seconds), "speed-up": ratio(theirs.seconds / ours.seconds)}
     )

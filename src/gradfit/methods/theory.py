@@ -34,26 +34,27 @@ def mean_risks(steps: int, noise: SgdNoise, dd: Array, tuning: Tuning, first_ave
     kurtoses, moves = jnp.where(is_first, _CONSTANT, _NORMAL), jnp.where(is_first, noise.intercept, 1)
 
     def update(moments: tuple[Any, ...], count: Array) -> tuple[tuple[Any, ...], Array]:
-        dd, dv, vv, ad, av, risk = moments
+        dd, dv, vv, ad, av, last_risk, risk = moments
         rate, beta = tuning.at(count, dd)[:2]
         alpha, beta = rate * moves, 0 if beta is None else beta
-        from_the_batch = lam * (lam @ dd + noise.variance + kurtoses * lam * dd) / noise.batch_size
+        from_the_batch = lam * (2 * last_risk + noise.variance + kurtoses * lam * dd) / noise.batch_size
         # v ← βv + λδ + noise, and then δ ← δ − αv.
         vv = beta**2 * vv + 2 * beta * lam * dv + lam**2 * dd + from_the_batch
         dv, av = beta * dv + lam * dd, beta * av + lam * ad
         dd, dv, ad = dd - 2 * alpha * dv + alpha**2 * vv, dv - alpha * vv, ad - alpha * av
+        last_risk = lam @ dd / 2
         if first_averaged is None:
-            ad, av, risk = 0.0, 0.0, lam @ dd / 2
+            ad, av, risk = 0.0, 0.0, last_risk
         else:  # a ← a + share·(δ − a)
             share = 1 / jnp.maximum(count + 2.0 - first_averaged, 1)
-            risk = (1 - share) ** 2 * risk + share * lam @ ((1 - share) * ad + share * dd / 2)
+            risk = (1 - share) ** 2 * risk + share * (1 - share) * (lam @ ad) + share**2 * last_risk
             ad, av = (1 - share) * ad + share * dd, (1 - share) * av + share * dv
         if tuning.momentum is None:
             dv = vv = av = 0.0
-        return (dd, dv, vv, ad, av, risk), risk
+        return (dd, dv, vv, ad, av, last_risk, risk), risk
 
     # What the options make needless stays a single 0, so that it costs nothing.
-    start = (dd, 0.0, 0.0, 0.0, 0.0, lam @ dd / 2)
+    start = (dd, 0.0, 0.0, 0.0, 0.0, lam @ dd / 2, lam @ dd / 2)
     blank = jax.eval_shape(update, start, jnp.int32(0))[0]
     start = jax.tree.map(lambda value, like: jnp.full(like.shape, value), start, blank)
     risks = jax.lax.scan(update, start, jnp.arange(steps, dtype=jnp.int32))[1]
