@@ -14,13 +14,15 @@ from bench.timing import error, floor, race
 HEADLINE = [(20_000_000, 1), (5_000_000, 10), (1_000_000, 100), (100_000, 1_000), (40_000, 5_000)]
 BETWEEN = [(10_000_000, 3), (2_000_000, 30), (300_000, 300), (60_000, 2_200)]
 KINDS = ["correlated", "ill-conditioned", "offset", "float32", "Fortran order"]
+WIDE = [(120_000, 768, "independent"), (80_000, 1_536, "correlated"), (45_000, 3_072, "correlated")]
+WIDE += [(45_000, 4_096, "independent")]
 ACCURATE = 1e-8
 
 
 def run(arguments):
     cases = [(*shape, "independent") for shape in sorted(HEADLINE + BETWEEN, reverse=True)]
     cases += [(*shape, kind) for shape in HEADLINE[1:4] for kind in KINDS]
-    cases += [(45_000, 3_072, "correlated")]
+    cases += WIDE
     summary, everyone, speedups = [], [], {}
     for rows, features, kind in cases:
         X, y = workloads.dense(rows, features, kind)

@@ -205,10 +205,11 @@ def test_a_fit_ignores_the_callers_matmul_precision():
     np.testing.assert_array_equal(model.stderr, gradfit.fit(X, y).stderr)
 
 
-@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("in_blocks", [False, True])
 @pytest.mark.parametrize("options", [{"method": "gd"}, {"method": "momentum", "intercept": False}, {"method": "cg"}])
-def test_steps_on_the_rows_are_the_compressed_steps(monkeypatch, in_place, options):
-    monkeypatch.setattr("gradfit.solve.prepare._IN_PLACE_VALUES", 1 if in_place else 10**9)
+def test_steps_on_the_rows_are_the_compressed_steps(monkeypatch, in_blocks, options):
+    monkeypatch.setattr("gradfit.solve.prepare._BLOCKED_VALUES", 1 if in_blocks else 10**9)
+    monkeypatch.setattr("gradfit.solve.on_rows._BLOCK_ROWS", 64)
     X, y = gradfit.synthetic(300, 8, condition=3).arrays()
     y, weights = np.c_[y, 100 * y + X[:, 0]], np.linspace(0, 2, 300)
     options = {**options, "weights": weights, "l2": 0.1, "tol": 0, "max_steps": 5, "history": True}

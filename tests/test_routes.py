@@ -25,7 +25,7 @@ PLAIN_SGD = {"learning_rate": 0.1, "batch_size": 1, "tol": 0}
         (Shape("dense", 2_000, 200), {}, ["float32 cholesky", *FACTORS]),
         (Shape("dense", 1_999, 200), {}, FACTORS),
         (Shape("dense", 100_000, 1_000), {}, ["float32 cholesky", *FACTORS]),
-        (Shape("dense", 40_000, 5_000), {}, ["matrix-free", *FACTORS]),
+        (Shape("dense", 40_000, 5_000), {}, FACTORS),
         (Shape("dense", 40, 40), {}, ["qr"]),
         (Shape("dense", 1_000, 20_000), {}, ["qr"]),
         (Shape("dense", 1_000, 20_000), {"l2": 1}, ["matrix-free"]),
@@ -57,3 +57,21 @@ def test_only_the_default_is_refined(options):
 def test_a_huber_fit_forms_its_hessian_only_on_a_moderate_number_of_columns():
     options = Options.of({"loss": "huber"})
     assert [routes(Shape("dense", 100, n), options)[0].name for n in (50, 100_000)] == ["newton", "whitened lbfgs"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "expected"),
+    [
+        (Shape("dense", 1_800, 600), {"l2": 1}, True),
+        (Shape("dense", 1_799, 600), {}, False),
+        (Shape("dense", 10**5, 599), {}, False),
+        (Shape("dense", 10**5, 600, multiplies_bytes=False), {}, False),
+        (Shape("dense", 10**5, 600), {"l1": 1}, False),
+        (Shape("dense", 10**5, 600), {"method": "cg"}, False),
+        (Shape("sparse", 10**5, 600), {}, False),
+        (Shape("device", 10**5, 2_047), {}, False),
+        (Shape("device", 10**5, 2_048), {}, True),
+    ],
+)
+def test_the_default_tries_bytes_first_on_wide_dense_rows(shape, options, expected):
+    assert (routes(shape, Options.of(options))[0].form == "bytes") == expected

@@ -209,3 +209,14 @@ def test_the_command_says_how_to_repeat_the_best_fit(tmp_path, capsys):
     assert again[2] == "--standardize."
     assert main(["fit", str(file), "--target", "y", *again[:2], "--standardize", "--save", str(tmp_path / "b")]) == 0
     assert distance(gradfit.load(tmp_path / "a").theta, gradfit.load(tmp_path / "b").theta) < 1e-10
+
+
+@pytest.mark.parametrize("options", [{}, {"l2": 0.01, "intercept": False}])
+def test_a_wide_path_shares_working_sets_and_gives_fits_answers(options):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((40, 1200)) * rng.uniform(0.5, 2, 1200)
+    y = X[:, :5].sum(axis=1) + rng.standard_normal(40)
+    result = gradfit.path(X, y, values=np.geomspace(3, 0.02, 25), standardize=True, **options)
+    for at in (0, 7, 19, 24):
+        expected = gradfit.fit(X, y, l1=result.values[at], standardize=True, **options).theta
+        np.testing.assert_allclose([result.theta[at], result[at].theta], [expected] * 2, atol=1e-9)

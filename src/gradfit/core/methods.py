@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from gradfit.core.curvature import Curvature, Start, at_the_mean, at_zero
 from gradfit.core.objective import Objective, Point
-from gradfit.linalg import Array, Scalar, next_count, reciprocal
+from gradfit.linalg import Array, Scalar, namespace, next_count, reciprocal
 
 DescentName: TypeAlias = Literal["auto", "gd", "momentum", "nesterov", "cg", "adam", "lbfgs", "sgd", "svrg"]
 Schedule: TypeAlias = Scalar | Sequence[float] | Callable[[Any], Any]  # a number, or one for each update
@@ -209,6 +209,28 @@ class ConjugateMemory(NamedTuple):
     step_size: Array
     beta: Array
 
+    @classmethod
+    def at(cls, start: Point) -> "ConjugateMemory":
+        zero = namespace(start.phi).zeros_like(start.phi)
+        return cls(start, direction=zero, squared_norm=zero[0], step_size=zero[0], beta=zero[0])
+
+
+def conjugate_step(
+    point: Point, memory: ConjugateMemory, hessian_product: Callable[[Array], Array], preconditioned: Array
+) -> ConjugateMemory:
+    """On NumPy or JAX. `preconditioned` is the gradient, or that times an estimate of H⁻¹."""
+    gradient = point.gradient
+    squared_norm = (gradient * preconditioned).sum(axis=0)
+    # Restart once a freshly evaluated gradient differs from the carried one by a tenth.
+    is_on_course = ((gradient - memory.point.gradient) ** 2).sum(axis=0) <= squared_norm / 100
+    beta = namespace(gradient).where(is_on_course, squared_norm * reciprocal(memory.squared_norm), 0)
+    direction = beta * memory.direction - preconditioned
+    product = hessian_product(direction)
+    slope = (gradient * direction).sum(axis=0)
+    size = -slope * reciprocal((direction * product).sum(axis=0))
+    moved = Point(point.phi + size * direction, point.costs + size * slope / 2, gradient + size * product)
+    return ConjugateMemory(moved, direction, squared_norm=squared_norm, step_size=size, beta=beta)
+
 
 class ConjugateGradients(Method):
     """Hestenes and Stiefel, 1952, at one Hessian product a step."""
@@ -216,21 +238,11 @@ class ConjugateGradients(Method):
     traits = Traits(takes=(), needs_quadratic=True, estimates_error=True)  # its gradient is a recurrence, which drifts
 
     def init(self, objective: Objective, phi: Array, tuning: Tuning) -> ConjugateMemory:
-        zero = jnp.zeros_like(phi[0])
-        return ConjugateMemory(objective.at(phi), jnp.zeros_like(phi), squared_norm=zero, step_size=zero, beta=zero)
+        return ConjugateMemory.at(objective.at(phi))
 
     def step(self, objective: Objective, point: Point, memory: Any, tuning: Tuning) -> tuple[Array, ConjugateMemory]:
-        gradient = point.gradient
-        squared_norm = (gradient**2).sum(axis=0)
-        # Restart once a freshly evaluated gradient differs from the carried one by a tenth.
-        is_on_course = ((gradient - memory.point.gradient) ** 2).sum(axis=0) <= squared_norm / 100
-        beta = jnp.where(is_on_course, squared_norm * reciprocal(memory.squared_norm), 0)
-        direction = beta * memory.direction - gradient
-        product = objective.hessian_product(point.phi)(direction)
-        slope = (gradient * direction).sum(axis=0)
-        size = -slope * reciprocal((direction * product).sum(axis=0))
-        moved = Point(point.phi + size * direction, point.costs + size * slope / 2, gradient + size * product)
-        return moved.phi, ConjugateMemory(moved, direction, squared_norm=squared_norm, step_size=size, beta=beta)
+        memory = conjugate_step(point, memory, objective.hessian_product(point.phi), point.gradient)
+        return memory.point.phi, memory
 
     def evaluate(self, objective: Objective, phi: Array, memory: Any) -> Point:
         return memory.point

@@ -43,6 +43,7 @@ def fold(
     combine: Combine = add,
     least_rows: int = 16,
     block_values: int = CACHE_VALUES,
+    threaded_values: float = 2**23,
 ) -> Any:
     """Combine `kernel(X, y, weights, *arguments)` over all blocks, always in the same order."""
     width = rows.width
@@ -58,7 +59,7 @@ def fold(
 
     starts = range(0, len(rows), size)
     # Where blocks are huge, so is each thread's result: BLAS then shares out the work on one at a time.
-    if rows.values < _THREADED_VALUES or size * width > 2**23:
+    if rows.values < _THREADED_VALUES or size * width > threaded_values:
         return over(starts)
     with np.errstate(all="ignore"):
         return reduce(combine, in_threads(over, starts))

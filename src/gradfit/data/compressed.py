@@ -11,17 +11,19 @@ import numpy as np
 
 from gradfit.data.blocks import fold, one_blas_thread, shifted
 from gradfit.data.devices import MOST_HOST_COLUMNS, bands, on_device
-from gradfit.data.moments import Moments, column_moments, column_resolution, second_moments
+from gradfit.data.moments import Moments, column_moments, column_resolution, second_moments, whitened_moments
 from gradfit.data.rows import Rows
 from gradfit.data.schema import Omissions, Schema, merged_schema
 from gradfit.errors import check_factor_size
-from gradfit.linalg import Array, namespace
-from gradfit.linalg.factor import FINAL_ERROR, Cholesky, Factor, by_cholesky, by_qr
+from gradfit.linalg import Array, namespace, plain_norms
+from gradfit.linalg.factor import CORRECTABLE_ERROR, FINAL_ERROR, Cholesky, Factor, amplification, by_cholesky, by_qr
 from gradfit.support.jax_settings import own_settings
 from gradfit.support.programs import compiled
 
 _ARRAYS = ("origin", "offset", "factor", "resolution")
 _RESIDUAL_DIGITS = 1e10  # a mean squared residual this many times the factor's rounding has ten digits
+_WHITENED_VALUES = 2**16  # with fewer, QR is as quick
+_SAMPLE_ROWS, _SAMPLED_ROWS = 8, 200  # for each column: in a sample, and in the least data that is worth one
 _LIGHT_COLUMNS = range(65, 1025)  # here NumPy's and SciPy's BLAS threads hinder each other more than they help
 
 
@@ -35,11 +37,11 @@ class Compressed:
     features: int
     rows: int  # of positive weight
     weight: float
-    rounding: float = field(repr=False)  # relative error in the covariance from Gram products; 0 from QR
+    rounding: float = field(repr=False)  # relative error in the covariance from Gram products; 0 from QR or whitening
     resolution: np.ndarray = field(repr=False)  # the relative rounding that X came with, in all or by column
     schema: Schema | None = field(repr=False)
     omissions: Omissions = field(repr=False)
-    inverse: np.ndarray | None = field(default=None, repr=False)  # of the factor's X part, if already known
+    inverse: Any = field(default=None, repr=False)  # of the factor's X part, if already known
 
     @property
     def mean(self) -> np.ndarray:
@@ -134,19 +136,46 @@ class Compressed:
         return replace(self, origin=origin, offset=offset, factor=factor, **columns)
 
 
-def compress_rows(rows: Rows, allowed_error: float = FINAL_ERROR) -> Compressed:
-    quick = compress_by_cholesky(rows, second_moments(rows), allowed_error) if rows.is_tall else None
-    return quick or compress_by_qr(rows)
+def compress_rows(rows: Rows, allowed_error: float = FINAL_ERROR, residual_digits: float = 0) -> Compressed:
+    return (rows.is_tall and compress_by_products(rows, allowed_error, residual_digits)) or compress_by_qr(rows)
 
 
 @own_settings()  # it runs in a thread of its own
 def compress_chunk(rows: Rows, allowed_error: float = FINAL_ERROR) -> Compressed:
     """For rows that won't be seen again, so even a nearly zero residual must keep its digits."""
-    compressed = compress_rows(rows, allowed_error)
-    squares = compressed.factor[:, rows.features :] ** 2
-    if compressed.rounding and (squares[-1] < _RESIDUAL_DIGITS * compressed.rounding * squares.sum(axis=0)).any():
-        return compress_by_qr(rows)
-    return replace(compressed, inverse=None)  # it wouldn't survive a merge
+    return replace(compress_rows(rows, allowed_error, _RESIDUAL_DIGITS), inverse=None)  # it wouldn't survive a merge
+
+
+def compress_by_products(rows: Rows, allowed_error: float, residual_digits: float = 0) -> Compressed | None:
+    """Of the rows as they are, or else once whitened by a rough factor. A sample tells which, if one is cheap."""
+
+    def rough(some: Rows) -> Compressed | None:
+        return compress_by_cholesky(some, second_moments(some), max(allowed_error, CORRECTABLE_ERROR))
+
+    def is_enough(found: Compressed) -> Any:
+        squares, spread = found.factor[:, rows.features :] ** 2, plain_norms(found.factor[:, : rows.features])
+        keeps_residuals = (squares[-1] >= residual_digits * found.rounding * squares.sum(axis=0)).all()
+        return keeps_residuals and (is_loose or found.rounding * amplification(spread, found.inverse) <= allowed_error)
+
+    is_loose, is_large, found = allowed_error >= CORRECTABLE_ERROR, rows.values > _WHITENED_VALUES, None
+    if is_large and len(rows) > _SAMPLED_ROWS * rows.width and not is_loose:
+        found = (few := rows.thinned(_SAMPLE_ROWS * rows.width)).is_tall and rough(few)
+    if not found or is_enough(found):
+        found = rough(rows)
+        if not found or is_enough(found):
+            return found
+    return _whitened(rows, found) if is_large else None
+
+
+def _whitened(rows: Rows, rough: Compressed) -> Compressed | None:
+    """Whitened rows are so well conditioned that their products lose no more than QR would (Yamamoto et al., 2015)."""
+    n, back = rows.features, np.eye(rows.width)
+    back[:n] = rough.factor[:n]
+    moments = whitened_moments(rows, rough.mean, rough.inverse, rough.inverse @ rough.factor[:n, n:])
+    if not (second := compress_by_cholesky(rows, moments, FINAL_ERROR)):
+        return None
+    factor = np.vstack([second.factor[:n] @ back, second.factor[n]])
+    return replace(second, offset=second.offset @ back, factor=factor, rounding=0.0, inverse=None)
 
 
 def compress_by_cholesky(

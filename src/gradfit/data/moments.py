@@ -50,17 +50,29 @@ def second_moments(rows: Rows, precision: Any = np.float64) -> Moments:
     with np.errstate(all="ignore"):
         if precision is np.float64 and (is_narrow or rows.values <= CACHE_VALUES or not rows.on_host):
             origin = sample(rows).mean
-            sums = fold(rows, _stacked_products, origin[:, None], least_rows=least_rows)
+            sums = fold(rows, _stacked_products, origin, least_rows=least_rows)
             products, squares = (part / rows.weight for part in sums)
             return Moments(origin, products[0], products[1:], squares)
         far = find_origin(rows)
         kernel = _products if precision is np.float64 else _single_products
         block_values = CACHE_VALUES * (4 if n < 3 else 1)
-        xx, yx, yy, x, y = fold(rows, kernel, far, least_rows=least_rows, block_values=block_values)
-        products = np.concatenate([xx, yx.T], axis=1, dtype=np.float64)
-        products /= rows.weight
-        offset = np.concatenate([x, y], dtype=np.float64) / rows.weight
-        return Moments(far.joined(rows), offset, products, yy / rows.weight)
+        sums = fold(rows, kernel, far, least_rows=least_rows, block_values=block_values)
+        return _as_moments(far.joined(rows), sums, rows.weight)
+
+
+@np.errstate(all="ignore")
+def whitened_moments(rows: Rows, origin: np.ndarray, whitener: np.ndarray, slopes: np.ndarray) -> Moments:
+    """Those of the rows less the origin, once X is whitened and y is replaced by what these slopes leave of it."""
+    rows, n = rows.with_weights_in_range(), rows.features
+    sums = fold(rows, _whitened_products, Origin(origin[:n], origin[n:]), whitener, slopes, least_rows=min(8 * n, 4096))
+    return _as_moments(origin, sums, rows.weight)
+
+
+def _as_moments(origin: np.ndarray, sums: tuple[np.ndarray, ...], weight: float) -> Moments:
+    xx, yx, yy, x, y = sums
+    products = np.concatenate([xx, yx.T], axis=1, dtype=np.float64)
+    products /= weight
+    return Moments(origin, np.concatenate([x, y], dtype=np.float64) / weight, products, yy / weight)
 
 
 def _sparse_second_moments(rows: Rows) -> Moments:
@@ -162,16 +174,21 @@ def sample(rows: Rows) -> Sample:
     return Sample(anchor + shares.dot(values - anchor), values, shares)
 
 
+def stacked_columns(X: Array, y: Array, origin: Array) -> Any:
+    """[1 X y] less the origin, transposed. NumPy is several times as fast along long rows."""
+    xp, n = namespace(X), X.shape[1]
+    if xp is not np:
+        return xp.concatenate([xp.ones((len(X), 1)), X - origin[:n], y - origin[n:]], axis=1).T
+    columns = xp.empty((1 + len(origin), len(X)))  # in place, to spare two copies
+    columns[0] = 1
+    xp.subtract(X.T, origin[:n, None], out=columns[1 : n + 1])
+    xp.subtract(y.T, origin[n:, None], out=columns[n + 1 :])
+    return columns
+
+
 def _stacked_products(X: Array, y: Array, weights: Array | None, origin: Array) -> tuple[Array, Array]:
     """One product of [1 X y] in place of five. A device then reads X once, and with few columns BLAS is faster too."""
-    xp, n = namespace(X), X.shape[1]
-    if xp is np:  # in place, to spare two copies
-        columns = xp.empty((1 + len(origin), len(X)))
-        columns[0] = 1
-        xp.subtract(X.T, origin[:n], out=columns[1 : n + 1])
-        xp.subtract(y.T, origin[n:], out=columns[n + 1 :])
-    else:
-        columns = xp.concatenate([xp.ones((1, len(X))), X.T - origin[:n], y.T - origin[n:]])
+    xp, n, columns = namespace(X), X.shape[1], stacked_columns(X, y, origin)
     if weights is not None:
         columns *= xp.sqrt(weights.T.astype(np.float64, copy=False))
     targets = columns[n + 1 :]
@@ -192,6 +209,13 @@ def _products(X: Array, y: Array, weights: Array | None, origin: Origin, dtype: 
     # NumPy's dot lets other threads run where matmul may not, but it copies a block that isn't contiguous.
     dot = np.dot if isinstance(X, np.ndarray) and X.flags.forc else operator.matmul
     return dot(X.T, X), dot(y.T, X), namespace(y).vecdot(y.T, y.T), dot(ones, X), dot(ones, y)
+
+
+def _whitened_products(
+    X: Array, y: Array, weights: Array | None, origin: Origin, whitener: Array, slopes: Array
+) -> tuple[Array, ...]:
+    X = shifted(X, origin.X)
+    return _products(X.dot(whitener), shifted(y, origin.y) - X.dot(slopes), weights, Origin(None, None))
 
 
 def _single_products(X: Array, y: Array, weights: Array | None, origin: Origin) -> tuple[Array, ...]:

@@ -146,6 +146,15 @@ class Rows:
         weights = None if self.weights is None else self.weights[places]
         return replace(self, X=X, y=self.y[places], weights=weights, omissions=Omissions())
 
+    def thinned(self, count: int) -> "Rows":
+        """About this many, evenly spaced, dense and on the host."""
+        step = len(self) // count | 1  # an odd one falls in with fewer patterns
+        if isinstance(self.X, jax.Array):
+            X, y, weights = self.lazily(np.arange(0, len(self), step)).block(0, len(self))
+        else:
+            X, y, weights = self.block(0, len(self), step)
+        return replace(self, X=X, y=y, weights=weights, device=None)
+
     def gathered(self) -> "Rows":
         return replace(self, X=self.X.block(slice(None))) if isinstance(self.X, Chosen) else self
 

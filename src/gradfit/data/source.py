@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from gradfit.data.byte_products import has_byte_instructions
 from gradfit.data.compressed import Compressed, compress_chunk
 from gradfit.data.given import merged
 from gradfit.data.rows import Rows, is_sparse
@@ -89,6 +90,7 @@ class Shape(NamedTuple):
     is_exact: bool = False  # whether compressed rows came from QR
     is_rereadable: bool = True
     is_uneven: bool = False  # whether a stream has levels or weights
+    multiplies_bytes: bool = True  # whether the processor has instructions for that
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,8 @@ class Source:
             raise ValueError("every weight is zero" if len(data) else "there are no rows to fit")
         if is_sparse(data.X):
             return Shape("sparse", data.used, data.features, data.X.nnz, len(data))
-        return Shape("dense" if data.on_host else "device", data.used, data.features, length=len(data))
+        shape = Shape("dense" if data.on_host else "device", data.used, data.features, length=len(data))
+        return shape._replace(multiplies_bytes=not data.on_host or has_byte_instructions())
 
     def compressed(self) -> "Source":
         return self if self.whole else replace(self, whole=compress_chunk(self.data))

@@ -4,6 +4,7 @@ Where a factorization fails it gives NaN, as JAX does.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -151,6 +152,21 @@ def cholesky(covariance: Any) -> Any:
         return np.linalg.cholesky(covariance).T
     except np.linalg.LinAlgError:
         return np.full_like(covariance, np.nan)
+
+
+def cholesky_maps(upper: np.ndarray) -> tuple[Callable[[Array], np.ndarray], Callable[[Array], np.ndarray]]:
+    """Multiplying by a symmetric matrix's inverse and by itself, from its upper triangle and in its precision."""
+    from scipy.linalg import get_blas_funcs
+
+    lower, has_failed = _lapack("potrf", upper)(upper.T, lower=True, clean=False)
+
+    def both_ways(name: str, first: int, columns: Array) -> np.ndarray:
+        """A column at a time, since BLAS would first repack the whole triangle for several."""
+        once = partial(get_blas_funcs(name, [lower]), lower, lower=True)
+        found = np.transpose([once(once(column, trans=first), trans=1 - first) for column in columns.T])
+        return np.float64(np.nan if has_failed else 1) * found
+
+    return partial(both_ways, "trsv", 0), partial(both_ways, "trmv", 1)
 
 
 def triangular_inverse(upper: Any) -> Any:

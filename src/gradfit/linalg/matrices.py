@@ -18,6 +18,12 @@ ALIGNMENT = 64  # bytes
 _BLOCK_VALUES = 2**24  # the most that are converted at once
 
 
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """JAX takes over an array aligned to 64 bytes as it is. Its own copy would be three times slower."""
+    raw = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % ALIGNMENT :][: len(raw) - ALIGNMENT].view(dtype).reshape(shape)
+
+
 class Matrix(Protocol):
     """All that the cost asks of X. Arrays, sparse matrices and matrices left in host memory can all do it."""
 

@@ -1,6 +1,6 @@
 """The solvers and their parts. This file has all that a solver is told.
 
-Start at running.py, whose `in_the_loop` is the usual solver. The others are in working_set.py, arriving.py and robust/.
+Start at running.py, whose `in_the_loop` is the usual solver. The others are in the files that routes.py imports.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -32,7 +32,7 @@ from gradfit.support.checks import Precision, Seed, checked_dtype, key_words
 from gradfit.support.programs import compiled
 
 Theta0: TypeAlias = Literal["zeros", "random"] | Scalar | Sequence[Any]
-FormName: TypeAlias = Literal["rows alone", "matrix-free", "float32 cholesky", "cholesky", "qr", "compressed"]
+FormName: TypeAlias = Literal["rows alone", "matrix-free", "bytes", "float32 cholesky", "cholesky", "qr", "compressed"]
 MOST_STEPS = 2**31 - 1
 COMPRESSED_STEPS = 100_000  # the limit, if none is given, where a step is cheap
 _HISTORY_POINTS = 6_000  # more than a figure can show
@@ -127,7 +127,7 @@ class Route(NamedTuple):
     is_automatic: bool = False  # whether the user asked only for the answer, and not for a way to it
     is_direct: bool = False  # whether the factor's own optimum is the answer
     on_rows: bool = False  # whether the cost must be worked out on the rows themselves
-    pads_rows: bool = True  # not if the user wants to time a step on them
+    pads_rows: bool = True  # or leaves them to NumPy; not if the user wants to time `jax.grad` on them
     usual_steps: int = COMPRESSED_STEPS  # the limit, if none is given
     allowed_error: float = 0.0  # in theta, from a Cholesky factor
     probe_steps: int = 0  # that the matrix-free form may spend on finding the curvature

@@ -4,28 +4,28 @@ Where a copy would cost too much, X stays in host memory, and the loop calls bac
 """
 
 import itertools
-import math
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import linear_call
 
-from gradfit.core.cost import Problem
+from gradfit.core.cost import Problem, costs
 from gradfit.core.penalty import Penalty
 from gradfit.data.blocks import CACHE_VALUES, add, in_threads
 from gradfit.data.devices import cpu_devices, default_device, placed_like
 from gradfit.data.residuals import gradient_sums, residuals, sum_of_squares
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.linalg import Array
-from gradfit.linalg.matrices import ALIGNMENT, Borrowed, Matrix, Narrower, Sparse
+from gradfit.linalg.matrices import ALIGNMENT, Borrowed, Matrix, Narrower, Sparse, aligned_zeros
 
 _SPARSE_PARTS = 8  # a fixed number, so that the sums don't depend on the number of threads
+_BLOCK_ROWS = 4_096
 _handles = itertools.count()
 _matrices: "weakref.WeakValueDictionary[int, HostProducts]" = weakref.WeakValueDictionary()
 POOL_VALUES = 2**21  # up to here, batches are drawn from a padded copy, which takes far less time than compiling
@@ -129,8 +129,61 @@ class _SparseRows:
             matrix.data, matrix.indices, matrix.indptr = arrays
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Blocked:
+    """Narrow rows in transposed blocks. `jax.grad` takes a block at a time, while it is in the cache."""
+
+    blocks: Array  # (count, n, rows in each)
+    rest: Array
+
+    @classmethod
+    def of(cls, X: np.ndarray, dtype: Any) -> "Blocked":
+        size = _BLOCK_ROWS // (1 if X.shape[1] <= 32 else 4)
+        blocks = aligned_zeros((len(X) // size, X.shape[1], size), dtype)
+        for index, block in enumerate(blocks):
+            block[...] = X[index * size : (index + 1) * size].T
+        return cls(blocks, X[len(blocks) * size :].astype(dtype))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        count, width, size = self.blocks.shape[-3:]
+        return count * size + self.rest.shape[-2], width
+
+    def __matmul__(self, slopes: Array) -> Array:
+        products = jax.lax.map(lambda block: _Transposed(block) @ slopes, self.blocks)
+        return jnp.concatenate([products.reshape(-1, slopes.shape[1]), self.rest @ slopes])
+
+    def costs_and_gradient(self, problem: Problem, theta: Array) -> tuple[Array, Array]:
+        def of_rows(X: Any, first: Any, count: int, penalty: Penalty) -> tuple[Array, Array]:
+            y, weights = jax.tree.map(
+                lambda values: jax.lax.dynamic_slice_in_dim(values, first, count), (problem.y, problem.weights)
+            )
+            some = problem._replace(X=X, y=y, weights=weights, penalty=penalty)
+            gradient, each = jax.grad(lambda theta: ((each := costs(theta, some)).sum(), each), has_aux=True)(theta)
+            return each, gradient
+
+        def with_block(index: Any, total: tuple[Array, Array]) -> tuple[Any, ...]:
+            return add(total, of_rows(_Transposed(jnp.asarray(self.blocks)[index]), index * size, size, Penalty()))
+
+        count, _, size = self.blocks.shape
+        return jax.lax.fori_loop(
+            0, count, with_block, of_rows(self.rest, count * size, len(self.rest), problem.penalty)
+        )
+
+    def hessian_product(self, problem: Problem, direction: Array) -> Array:
+        return self.costs_and_gradient(problem._replace(y=jnp.zeros_like(problem.y)), direction)[1]
+
+
+class _Transposed(NamedTuple):
+    columns: Array
+
+    def __matmul__(self, slopes: Array) -> Array:
+        return (slopes.T @ self.columns).T
+
+
 def problem_of_rows(
-    rows: Rows, penalty: Penalty, intercept: bool, dtype: Any, host: HostProducts | None = None, is_pool: bool = False
+    rows: Rows, penalty: Penalty, intercept: bool, dtype: Any, matrix: Matrix | None = None, is_pool: bool = False
 ) -> Problem:
     """The loop runs where X lies, or for host arrays on the default device."""
 
@@ -145,7 +198,7 @@ def problem_of_rows(
     elif is_pool and _can_lend(rows.X, dtype):
         X = Borrowed.of(rows.X)
     else:
-        X = host.matrix if host else _matrix(rows, dtype)
+        X = matrix or _matrix(rows, dtype)
     return Problem(
         X=X,
         y=placed(rows.y),
@@ -183,15 +236,9 @@ def _matrix(rows: Rows, dtype: Any) -> Matrix:
 
 
 def aligned_copy(X: Array, dtype: Any, rows: int = 0) -> np.ndarray:
-    """With zeros after it, up to this many rows.
-
-    JAX takes over an array aligned to 64 bytes as it is. Its own copy would be three times slower.
-    """
+    """With zeros after it, up to this many rows."""
     *stack, count, width = X.shape
-    shape = (*stack, max(count, rows), width)
-    raw = np.zeros(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT, np.uint8)
-    copy = raw[-raw.ctypes.data % ALIGNMENT :][: len(raw) - ALIGNMENT].view(dtype).reshape(shape)
-    size = max(2**20 // width, 1)
+    copy, size = aligned_zeros((*stack, max(count, rows), width), dtype), max(2**20 // width, 1)
 
     def fill(starts: Iterable[int]) -> None:
         for start in starts:

@@ -17,7 +17,7 @@ from gradfit.methods.batches import Batches
 from gradfit.solve.on_rows import POOL_VALUES, HostMatrix, aligned_copy
 
 _LEAST_BRIEF_COLUMNS = 16  # a step or two on this many columns cost no more than on one
-_DOUBLING_COLUMNS = 128  # past this, doubling would cost more than compiling, so each doubling has four sizes
+_DOUBLING_COLUMNS = 64  # past this, doubling would cost more than compiling, so each doubling has four sizes
 _MOST_COLUMNS = 1_024  # past this, the pass over the rows outweighs compiling, and a padded copy is large
 _LEAST_ROWS = 256
 _POOL_GROWTH = 16

@@ -14,10 +14,10 @@ from gradfit.core.penalty import Penalty
 from gradfit.core.result import DIVERGED, Result, Status
 from gradfit.core.stopping import BLOWN_UP
 from gradfit.core.task import Recipe, Settings, Task, for_the_rows
-from gradfit.data.compressed import Compressed, compress_by_cholesky, compress_by_qr
+from gradfit.data.compressed import Compressed, compress_by_cholesky, compress_by_products, compress_by_qr
 from gradfit.data.devices import cpu_devices, default_device
 from gradfit.data.moments import column_spreads, means_and_variances, second_moments
-from gradfit.data.other_rows import Fingerprint, in_columns, mean_squared_errors
+from gradfit.data.other_rows import in_columns, mean_squared_errors
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.data.schema import Schema
 from gradfit.data.source import Source
@@ -30,14 +30,14 @@ from gradfit.linalg.rank import curved_subspace, unexamined_space
 from gradfit.methods.proximal import face_of
 from gradfit.solve import Controls, Plan, Route
 from gradfit.solve.matrix_free import probe, scaling_of
-from gradfit.solve.on_rows import HostMatrix, HostProducts, problem_of_rows
+from gradfit.solve.on_rows import Blocked, HostMatrix, HostProducts, problem_of_rows
 from gradfit.solve.padding import with_longer_products, with_more_rows
 from gradfit.spec import Spec
 from gradfit.support.checks import Seed, key_words
 from gradfit.support.jax_settings import own_settings
 
 _UNCHANGED = 1e-10  # of the squares of y and of the residuals: a smaller difference is rounding
-_IN_PLACE_VALUES = 2**21
+_BLOCKED_VALUES, _BLOCKED_COLUMNS = 2**21, 128
 _LARGE_OFFSET = 100  # times the spread: a larger mean costs the gradient enough digits to be worth a centred copy
 
 
@@ -86,11 +86,11 @@ class Unmeasured:
 class Prepared(NamedTuple):
     """One of `compressed`, `fingerprint` and `unmeasured` is set."""
 
-    problem: Problem
+    problem: Any  # for the compiled loop, if the solver uses that
     preconditioner: Preconditioner
     penalty: Penalty
     compressed: Any = None
-    fingerprint: Fingerprint | None = None
+    fingerprint: Any = None
     unmeasured: Unmeasured | None = None
     host: HostProducts | None = None  # keeps the problem's X alive
     pool: Problem | None = None  # the rows that mini-batches are drawn from
@@ -132,10 +132,11 @@ def prepare(source: Source, plan: Plan) -> Prepared | None:
     else:
         prepared = _unmeasured(rows, plan) if route.form == "rows alone" else _with_a_factor(rows, plan)
         if prepared and route.on_rows:
-            in_place = not spec.has_kinks and (is_sparse(rows.X) or _is_quicker_in_place(rows, prepared, plan))
-            problem, host = _on_rows(
-                with_more_rows(rows) if route.pads_rows else rows, prepared.penalty, plan, in_place
+            padded, in_place = (
+                with_more_rows(rows) if route.pads_rows else rows,
+                is_sparse(rows.X) and not spec.has_kinks,
             )
+            problem, host = _on_rows(padded, prepared.penalty, plan, in_place, _suits_blocks(rows, prepared, plan))
             prepared = prepared._replace(problem=problem, host=host)
     if prepared and route.batches:
         pool = prepared.problem
@@ -166,8 +167,10 @@ def _with_a_factor(rows: Rows, plan: Plan) -> Prepared | None:
         return factored(compress_by_qr(rows), plan.spec)
     if not rows.is_tall:
         return None
-    precision = np.float32 if plan.route.form == "float32 cholesky" else np.float64
-    compressed = compress_by_cholesky(rows, second_moments(rows, precision), plan.route.allowed_error, precision)
+    if plan.route.form == "float32 cholesky":
+        compressed = compress_by_cholesky(rows, second_moments(rows, np.float32), plan.route.allowed_error, np.float32)
+    else:
+        compressed = compress_by_products(rows, plan.route.allowed_error)
     return None if compressed is None else factored(compressed, plan.spec)
 
 
@@ -190,7 +193,7 @@ def as_task(
     """What the loop is given."""
     problem, preconditioner, (_, route, controls) = prepared.problem, prepared.for_the_loop(plan), plan
     shape, has_factor = (len(preconditioner.mean) + 1, len(preconditioner.y_scale)), bool(prepared.compressed)
-    may_copy = has_factor and not isinstance(problem.X, HostMatrix | Sparse)
+    may_copy = has_factor and not isinstance(problem.X, HostMatrix | Blocked | Sparse)
     recipe = plan.recipe(
         shape[0] * shape[1] * (len(grid.rates) * len(grid.seeds) if grid else 1),
         precondition=prepared.precondition(route),
@@ -246,12 +249,13 @@ def _is_offset(preconditioner: Preconditioner) -> bool:
     return bool((absolute(preconditioner.mean) > _LARGE_OFFSET * preconditioner.spread).any())
 
 
-def _is_quicker_in_place(rows: Rows, prepared: Prepared, plan: Plan) -> bool:
-    """Once the rows outgrow the cache, BLAS in threads takes a plain step in about half of XLA's time."""
+def _suits_blocks(rows: Rows, prepared: Prepared, plan: Plan) -> bool:
+    """Once narrow rows outgrow the cache, a plain step on blocks takes about half the time."""
     is_plain = (
-        plan.spec.is_squared and not plan.route.batches and rows.X.dtype == plan.controls.float_type == np.float64
+        plan.spec.is_squared and not (plan.route.batches or plan.spec.has_kinks) and isinstance(rows.X, np.ndarray)
     )
-    return is_plain and rows.values >= _IN_PLACE_VALUES and not _is_offset(prepared.preconditioner)
+    is_long = rows.values >= _BLOCKED_VALUES and rows.features <= _BLOCKED_COLUMNS
+    return is_plain and is_long and not _is_offset(prepared.preconditioner)
 
 
 def factored(compressed: Compressed, spec: Spec) -> Prepared:
@@ -267,7 +271,7 @@ def factored(compressed: Compressed, spec: Spec) -> Prepared:
 
 def _matrix_free(rows: Rows, plan: Plan) -> Prepared | None:
     penalty = plan.spec.penalty(rows.features, partial(column_spreads, rows))
-    problem, host = _on_rows(rows, penalty, plan, in_place=True)
+    problem, host = _on_rows(rows, penalty, plan, in_place=plan.route.pads_rows or is_sparse(rows.X))
     if host is not None and plan.spec.is_squared:
         problem = with_longer_products(problem)
     if (found := probe(rows, problem, plan)) is None:
@@ -277,10 +281,15 @@ def _matrix_free(rows: Rows, plan: Plan) -> Prepared | None:
     return None if prepared.is_singular and plan.route.has_fallback and not is_sparse(rows.X) else prepared
 
 
-def _on_rows(rows: Rows, penalty: Penalty, plan: Plan, in_place: bool) -> tuple[Problem, HostProducts | None]:
-    rows = rows.with_weights_in_range()
-    host = HostProducts(rows) if in_place and rows.on_host and default_device() in cpu_devices() else None
-    return problem_of_rows(rows, penalty, plan.spec.intercept, plan.controls.float_type, host), host
+def _on_rows(
+    rows: Rows, penalty: Penalty, plan: Plan, in_place: bool, in_blocks: bool = False
+) -> tuple[Problem, HostProducts | None]:
+    rows, dtype, host = rows.with_weights_in_range(), plan.controls.float_type, None
+    matrix: Any = None
+    if rows.on_host and default_device() in cpu_devices():
+        host = HostProducts(rows) if in_place else None
+        matrix = Blocked.of(rows.X, dtype) if in_blocks else host.matrix if host else None
+    return problem_of_rows(rows, penalty, plan.spec.intercept, dtype, matrix), host
 
 
 def with_validation(prepared: Prepared, schema: Schema | None, plan: Plan) -> Prepared:

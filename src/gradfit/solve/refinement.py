@@ -146,7 +146,7 @@ def _steps(
             yield Visit(count, theta.high, costs.sum(), error + centring_error, findings)
             return
         if step.is_on_one_face:
-            error, previous_size = error * max(contraction, 2 * size / previous_size), size
+            error, previous_size = error * min(2 * max(contraction, 2 * size / previous_size), 1), size
         else:  # which the next pass must confirm
             error, contraction, previous_size = max(error, FINAL_ERROR), 1, np.inf
         theta, cost = step.theta, np.maximum(costs - (step.sizes * unit) ** 2 / 2, 0).sum()

@@ -23,7 +23,7 @@ from gradfit.support.programs import compiled
 
 _FIRST_COLUMNS = 128  # so few cost less to fit than a pass over the others does
 _GROWTH = 1.5  # at least this many times the columns in use
-_TIE = 1e-9  # of l1: a column this near to being pulled joins too, so that a tie is seen
+TIE = 1e-9  # of l1: a column this near to being pulled joins too, so that a tie is seen
 _PERFECT = 1e3 * EPS  # of y's size: residuals below this leave a gradient of nothing but rounding
 
 
@@ -37,7 +37,7 @@ def by_working_set(source: Source, plan: Plan) -> Solution:
     steps, cost = controls.steps_done, np.inf
     while True:
         gradient = gradients.at(theta, found.source.data, found.columns) if found else gradients.at(theta)
-        pull = (kinks.pull(theta[1:], gradient) + _TIE * kinks.l1).max(axis=1)
+        pull = (kinks.pull(theta[1:], gradient) + TIE * kinks.l1).max(axis=1)
         kept = np.flatnonzero(theta[1:].any(axis=1))
         if found:
             if found.result.status.name == "max_steps" or not (np.delete(pull, found.columns) > 0).any():
@@ -45,7 +45,7 @@ def by_working_set(source: Source, plan: Plan) -> Solution:
             if not found.result.cost < cost:  # idle columns go only while the cost falls, or they could cycle
                 kept = found.columns
             steps, cost = int(found.result.steps), float(found.result.cost)
-        found = _fit_some(rows, plan, penalty, _next_columns(kept, pull), theta, steps)
+        found = _fit_some(rows, plan, penalty, next_columns(kept, pull), theta, steps)
         if found.result.status.name == "diverged":
             return found
         theta = widened(np.asarray(found.result.theta, np.float64), found.columns, n)
@@ -63,7 +63,7 @@ class Gradients:
         rows, xp = self._rows, namespace(self._rows.y)
         if columns is None:
             columns = np.flatnonzero(theta[1:].any(axis=1))
-        y = shifted(rows.y, None)
+        y = xp.tile(shifted(rows.y, None), theta.shape[1] // rows.y.shape[1])  # several θ may lie side by side
         shares = (xp.ones((len(y), 1)) if rows.weights is None else shifted(rows.weights, None)) / rows.weight
         with np.errstate(all="ignore"):
             residual = residuals(
@@ -98,7 +98,7 @@ def _block_product(X: Array, vectors: Array, weights: None) -> tuple[Array]:
     return ((vectors.T @ shifted(X, None)).T,)
 
 
-def _next_columns(kept: np.ndarray, pull: Array) -> np.ndarray:
+def next_columns(kept: np.ndarray, pull: Array) -> np.ndarray:
     """Those and the most strongly pulled. The size is a power of two, so that few sizes compile."""
     size = min(max(1 << int(_GROWTH * len(kept)).bit_length(), _FIRST_COLUMNS), len(pull), MAX_FALLBACK_COLUMNS)
     if len(kept) >= MAX_FALLBACK_COLUMNS:

@@ -40,7 +40,7 @@ from gradfit.routes import access, final_error, routes, shares_a_factor
 from gradfit.solve import Controls, Plan
 from gradfit.solve.paths import curvature_range, lasso_path, ridge_path
 from gradfit.solve.running import in_the_loop, solved
-from gradfit.solve.working_set import Gradients
+from gradfit.solve.working_set import TIE, Gradients, by_working_set, next_columns, widened
 from gradfit.studies import FitOptions
 from gradfit.support.checks import check_choice, check_names
 from gradfit.support.jax_settings import own_settings
@@ -51,6 +51,7 @@ PenaltyName: TypeAlias = Literal["l1", "l2"]
 _SHOWN_VALUES = 12
 _PROBLEM = ("intercept", "l2", "bounds", "standardize", "loss")
 _VALUES, _MORE_VALUES, _MOST_VALUES = 100, 20, 1_000
+_TRIES = 3  # after which no column leaves a working set, so that none can cycle
 _MATTERS = 1e-4  # of the score: a smaller gain over the last few values shows that the penalty no longer does
 _PERFECT = 1e-20  # of the first score
 _L1_RANGE, _WIDE_L1_RANGE = 1e-3, 1e-2  # with no more rows than columns, a lower penalty only interpolates
@@ -145,12 +146,39 @@ class Fitter:
             spec, controls = options.parts()
             theta, is_short, fit_at = self._on_a_factor(source, values[order], Plan(spec, route, controls), is_fold)
             return Fits(theta[back], is_short[back], lambda at: fit_at(back[at]))
+        if route.solver is by_working_set and self.penalty == "l1" and self._treats_slopes_alike(options):
+            theta, is_short = self._on_working_sets(source.data, values[order], options, is_fold)
+            return Fits(
+                theta[back], is_short[back], lambda at: self._fitted(source, values[at], theta0=theta[back[at]])[0]
+            )
         models: list[Model] = []
         for value in values[order]:
             models.append(self._fitted(source, value, theta0=models[-1].theta if models else None)[0])
         theta = np.array([as_columns(models[at].theta) for at in back])
         is_short = np.array([_falls_short(models[at], options, is_fold) for at in back])
         return Fits(theta, is_short, lambda at: models[back[at]])
+
+    def _treats_slopes_alike(self, options: Options) -> bool:
+        return options.is_squared and options.bounds is None and not (self.factors.ndim or np.ndim(options.l2))
+
+    def _on_working_sets(self, rows: Rows, values: np.ndarray, options: Options, is_fold: bool) -> tuple[Any, ...]:
+        """Falling values. Several share one factor of a few columns, and one read of X that checks the others."""
+        n, gradients, found = rows.features, Gradients(rows, options), []
+        l1, theta = options.penalty(n, partial(column_spreads, rows)).kinks.l1, np.zeros((n + 1, 1, rows.y.shape[1]))
+        for some in np.split(values, range(_MORE_VALUES, len(values), _MORE_VALUES)):
+            start, theta, columns, tries = theta[:, -1], theta[:, -1:], np.zeros(0, int), 0
+            while True:
+                gradient = gradients.at(theta.reshape(n + 1, -1)).reshape(n, *theta.shape[1:])
+                pull = (abs(gradient).max(axis=2) - (1 - TIE) * l1 * some).max(axis=1)
+                if len(columns) and not (np.delete(pull, columns) > 0).any():
+                    break
+                used = np.flatnonzero(start[1:].any(axis=1) | theta[1:].any(axis=(1, 2)))
+                columns = next_columns(np.union1d(used, columns) if tries > _TRIES else used, pull)
+                few = replace(self, arguments={**self.arguments, "theta0": start[np.append(0, columns + 1)]})
+                fits = few.along(Source(rows.with_columns(columns)).compressed(), some, is_fold)
+                theta, tries = widened(fits.theta.swapaxes(0, 1), columns, n), tries + 1
+            found.append((theta.swapaxes(0, 1), fits.is_short))
+        return tuple(map(np.concatenate, zip(*found, strict=True)))
 
     def _on_a_factor(self, source: Source, values: np.ndarray, plan: Plan, is_fold: bool) -> Fits:
         """The values fall. Only those for which the factor isn't enough read the rows again, as `fit` would."""

@@ -97,7 +97,8 @@ def _refined(first: Result, source: Source, prepared: Prepared, plan: Plan) -> R
 @np.errstate(all="ignore")  # a step is infinite where the cost is flat
 def _of_target(source: Source, prepared: Prepared, theta0: np.ndarray | None, plan: Plan) -> Result:
     (spec, _, controls), parameters = plan, source.whole.features + 1
-    loss, tol, for_bands = as_loss(spec.loss), controls.tolerance(), sample_size(source.whole.rows, parameters)
+    loss, tol = as_loss(spec.loss), controls.tolerance()
+    for_bands = sample_size(source.whole.rows, parameters, loss.of)
     sample = source.sample(for_bands if spec.is_pinball else max(_START_ROWS[0], _START_ROWS[1] * parameters))
     frame = Frame.of(prepared, source.target, sample, spec.intercept)
     if loss.is_convex and not spec.has_ridge and (perfect := _perfect_fit(prepared, frame, source.target, sample)):

@@ -22,6 +22,7 @@ from gradfit.solve.robust.frame import Frame
 from gradfit.solve.running import solved
 
 _STANDARD_ERRORS = 3.5  # of the first fit, that the band reaches on each side
+_ROWS_ON_A_SIDE = 15  # of the first fit, for each parameter
 _ROUGH_TOL = 1e-3  # for a fit that only places the next band
 _BAND_VALUES = 2**21  # with more, the band is thinned, and a narrower one follows
 _LARGEST_BAND_VALUES = 2**27  # 1 GB, that ties may widen it to
@@ -31,9 +32,10 @@ _TIE = 1e-9  # of y's size: a smaller residual is on the fit
 _USUAL_ROUNDS, _MOST_ROUNDS = 3, 30
 
 
-def sample_size(rows: int, parameters: int) -> int:
-    """Enough to start Newton steps from. Few rows are taken whole."""
-    size = max(1_024, 90 * parameters)
+def sample_size(rows: int, parameters: int, loss: Any) -> int:
+    """Enough to start Newton steps from, which takes some rows on each side of the fit. Few rows are taken whole."""
+    rarer_side = min(loss.over, loss.under) / (loss.over + loss.under) if isinstance(loss, Pinball) else 0.5
+    size = max(1_024, int(parameters * max(90, _ROWS_ON_A_SIDE / rarer_side)))
     return rows if rows <= 4 * size else size
 
 

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradfit.core.losses import Loss, as_loss
-from gradfit.data.blocks import CACHE_VALUES, fold, shifted
+from gradfit.data.blocks import CACHE_VALUES, fold
+from gradfit.data.moments import stacked_columns
 from gradfit.data.rows import Rows
 from gradfit.data.source import Found, Source, Subset
 from gradfit.linalg import EPS, Array, namespace, typical_size
@@ -132,10 +133,9 @@ def _principal(here: Local, frame: Frame, basis: np.ndarray) -> tuple[np.ndarray
 
 
 def _local(source: Source, frame: Frame, loss: Loss, basis: np.ndarray, point: np.ndarray) -> Local:
-    origin = (np.asarray(frame.preconditioner.mean), frame.y_centre)
+    arguments = (np.append(frame.preconditioner.mean, frame.y_centre), point, source.whole.weight)
 
     def look(rows: Rows) -> Found:
-        arguments = (*origin, point, source.whole.weight)
         size = _BLOCK_ROWS * (1 if rows.width > 16 else 2 if rows.width > 8 else 4) * rows.width
         return Found(fold(rows, _sums, loss, *arguments, block_values=min(size, 16 * CACHE_VALUES))[0])
 
@@ -154,26 +154,22 @@ def _local(source: Source, frame: Frame, loss: Loss, basis: np.ndarray, point: n
 
 
 def _sums(
-    X: Array, y: Array, weights: Array | None, loss: Loss, mean: Array, y_centre: Array, point: Array, total: float
+    X: Array, y: Array, weights: Array | None, loss: Loss, origin: Array, point: Array, total: float
 ) -> tuple[Array]:
-    xp, X = namespace(X), shifted(X, mean)
+    xp, columns = namespace(X), stacked_columns(X, y, origin)
     shares = (xp.ones(len(y)) if weights is None else weights[:, 0].astype(np.float64)) / total
-    residuals = xp.where(shares > 0, X.dot(point[1:-1]) + point[0] - shifted(y, y_centre)[:, 0], 0)
-    cost, slope, curvature, usual, scale_slope = shares * _derivatives(loss, residuals, point[-1])
-    ends = xp.array([xp.ones(len(y)), xp.where(curvature != 0, -residuals / point[-1], 0)])  # the outer columns
-    gradient = xp.concatenate([slope.sum()[None], slope.dot(X), scale_slope.sum()[None]])
-    corners, edges = (ends * curvature).dot(ends.T), (ends * curvature).dot(X)
+    residuals = xp.where(shares > 0, point[:-1].dot(columns[:-1]) - columns[-1], 0)
+    found = _derivatives(loss, residuals, point[-1])
+    (cost, usual_slope, usual, scale_slope), (slope, curvature, of_scale) = found[:4].dot(shares), found[4:]
+    gradient = xp.append(columns[:-1].dot(shares * slope), scale_slope)
+    if xp is np:
+        columns[-1] = of_scale
+    else:
+        columns = columns.at[-1].set(of_scale)
     if loss.is_convex:  # in place, and as a product with its own transpose, which is twice as fast
-        X *= xp.sqrt(xp.abs(curvature))[:, None]
-    middle = X.T.dot(X if loss.is_convex else X * curvature[:, None])
-    hessian = xp.block(
-        [
-            [corners[:1, :1], edges[:1], corners[:1, 1:]],
-            [edges[:1].T, middle, edges[1:].T],
-            [corners[1:, :1], edges[1:], corners[1:, 1:]],
-        ]
-    )
-    return (xp.concatenate([xp.array([cost.sum(), abs(slope).sum(), usual.sum()]), gradient, hessian.ravel()]),)
+        columns *= xp.sqrt(shares * xp.abs(curvature))
+    hessian = columns.dot((columns if loss.is_convex else columns * (shares * curvature)).T)
+    return (xp.concatenate([xp.array([cost, usual_slope, usual]), gradient, hessian.ravel()]),)
 
 
 def _derivatives(loss: Loss, residuals: Array, scale: Array) -> Array:
@@ -186,7 +182,7 @@ def _derivatives(loss: Loss, residuals: Array, scale: Array) -> Array:
 
 
 def _by_autodiff(loss: Loss, residuals: Array, scale: Array) -> Array:
-    """For each residual: its cost, slope and curvature, its slope over itself, and its cost's slope in σ."""
+    """For each residual: four terms to sum, and then its slope, its curvature and its entry in σ's column."""
 
     def costs(residuals: Array, scale: Array) -> Array:
         return loss.at_scale(residuals, scale) if loss.estimates_scale else loss.of(residuals[:, None])[:, 0]
@@ -196,7 +192,8 @@ def _by_autodiff(loss: Loss, residuals: Array, scale: Array) -> Array:
     if loss.estimates_scale:  # by hand, since autodiff's form cancels for a wild outlier
         scale_slope = (1 - slope**2) / 2
     usual = jnp.where(residuals == 0, jnp.nan_to_num(curvature, posinf=0), slope / residuals)
-    return jnp.array([cost, slope, curvature, jnp.abs(usual), scale_slope])
+    of_scale = jnp.where(curvature != 0, -residuals / scale, 0)
+    return jnp.array([cost, abs(slope), jnp.abs(usual), scale_slope, slope, curvature, of_scale])
 
 
 _compiled_autodiff = compiled(_by_autodiff)

@@ -196,7 +196,9 @@ class ReferenceCost:
         is_large, has_intercept = rows.values > _LARGE_VALUES, bool(layout.intercepts.size)
         stays = (is_large or is_sparse(rows.X)) and default_device() in cpu_devices()
         host = HostProducts(rows) if stays else None
-        problem = jax.device_put(problem_of_rows(rows, penalty, has_intercept, np.float64, host))
+        problem = jax.device_put(
+            problem_of_rows(rows, penalty, has_intercept, np.float64, host.matrix if host else None)
+        )
         places = np.vstack([layout.intercepts if has_intercept else np.full(rows.y.shape[1], -1), layout.slopes])
         return cls(_OurCost(loss), (problem, places), is_large, is_quadratic=loss.is_quadratic, host=host)
 
