@@ -6,6 +6,7 @@ device arrays.
 
 import operator
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -114,8 +115,12 @@ def weight_shares(y: Array, weights: Array | None, total: float) -> Array:
     return (namespace(y).ones((len(y), 1)) if weights is None else weights.astype(np.float64)) / total
 
 
-@cache
 def _blas() -> ThreadpoolController:
+    return _controller("scipy.linalg" in sys.modules)  # which brings a BLAS of its own
+
+
+@cache
+def _controller(has_scipy: bool) -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 

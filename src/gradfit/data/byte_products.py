@@ -21,7 +21,7 @@ _SAMPLE_ROWS = 512
 _FLOAT32_DIGITS = 30  # before or after the point, that leave room in its range
 _MOST_WILD = 0.1  # of the rows
 _CHUNK_ROWS = 4_096  # of each product. One shape compiles once, and its sums fit in 32 bits.
-_PANEL_COLUMNS = 280  # about. Only the panels of one triangle are multiplied.
+_PANEL_COLUMNS = 400  # about. Only the panels of one triangle are multiplied.
 
 
 class ByteScale(NamedTuple):

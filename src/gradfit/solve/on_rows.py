@@ -25,7 +25,7 @@ from gradfit.linalg import Array
 from gradfit.linalg.matrices import ALIGNMENT, Borrowed, Matrix, Narrower, Sparse, aligned_zeros
 
 _SPARSE_PARTS = 8  # a fixed number, so that the sums don't depend on the number of threads
-_BLOCK_ROWS = 4_096
+_BLOCK_ROWS = 2_048  # XLA shares larger blocks out among threads, which costs more than it saves
 _handles = itertools.count()
 _matrices: "weakref.WeakValueDictionary[int, HostProducts]" = weakref.WeakValueDictionary()
 POOL_VALUES = 2**21  # up to here, batches are drawn from a padded copy, which takes far less time than compiling
@@ -139,7 +139,7 @@ class Blocked:
 
     @classmethod
     def of(cls, X: np.ndarray, dtype: Any) -> "Blocked":
-        size = _BLOCK_ROWS // (1 if X.shape[1] <= 32 else 4)
+        size = _BLOCK_ROWS // (1 if X.shape[1] <= 16 else 2)
         blocks = aligned_zeros((len(X) // size, X.shape[1], size), dtype)
         for index, block in enumerate(blocks):
             block[...] = X[index * size : (index + 1) * size].T
@@ -155,21 +155,16 @@ class Blocked:
         return jnp.concatenate([products.reshape(-1, slopes.shape[1]), self.rest @ slopes])
 
     def costs_and_gradient(self, problem: Problem, theta: Array) -> tuple[Array, Array]:
-        def of_rows(X: Any, first: Any, count: int, penalty: Penalty) -> tuple[Array, Array]:
-            y, weights = jax.tree.map(
-                lambda values: jax.lax.dynamic_slice_in_dim(values, first, count), (problem.y, problem.weights)
-            )
+        def of_rows(X: Any, y: Array, weights: Array | None, penalty: Penalty) -> tuple[Array, Array]:
             some = problem._replace(X=X, y=y, weights=weights, penalty=penalty)
             gradient, each = jax.grad(lambda theta: ((each := costs(theta, some)).sum(), each), has_aux=True)(theta)
             return each, gradient
 
-        def with_block(index: Any, total: tuple[Array, Array]) -> tuple[Any, ...]:
-            return add(total, of_rows(_Transposed(jnp.asarray(self.blocks)[index]), index * size, size, Penalty()))
-
-        count, _, size = self.blocks.shape
-        return jax.lax.fori_loop(
-            0, count, with_block, of_rows(self.rest, count * size, len(self.rest), problem.penalty)
-        )
+        (count, _, size), others = self.blocks.shape, (problem.y, problem.weights)
+        blocked = jax.tree.map(lambda values: values[: count * size].reshape(count, size, -1), others)
+        parts = jax.lax.map(lambda block: of_rows(*block, Penalty()), (_Transposed(self.blocks), *blocked))
+        last = of_rows(self.rest, *jax.tree.map(lambda values: values[count * size :], others), problem.penalty)
+        return add(last, [part.sum(axis=0) for part in parts])
 
     def hessian_product(self, problem: Problem, direction: Array) -> Array:
         return self.costs_and_gradient(problem._replace(y=jnp.zeros_like(problem.y)), direction)[1]
@@ -179,7 +174,8 @@ class _Transposed(NamedTuple):
     columns: Array
 
     def __matmul__(self, slopes: Array) -> Array:
-        return (slopes.T @ self.columns).T
+        """A CPU rounds no product short, and "highest" would keep XLA from its quickest kernel."""
+        return jnp.matmul(slopes.T, self.columns, precision="default").T
 
 
 def problem_of_rows(

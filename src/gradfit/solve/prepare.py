@@ -37,7 +37,7 @@ from gradfit.support.checks import Seed, key_words
 from gradfit.support.jax_settings import own_settings
 
 _UNCHANGED = 1e-10  # of the squares of y and of the residuals: a smaller difference is rounding
-_BLOCKED_VALUES, _BLOCKED_COLUMNS = 2**21, 128
+_BLOCKED_VALUES, _BLOCKED_COLUMNS = 2**21, 32
 _LARGE_OFFSET = 100  # times the spread: a larger mean costs the gradient enough digits to be worth a centred copy
 
 

@@ -72,7 +72,10 @@ def _refined(start: Result, prepared: Prepared, source: Source, plan: Plan) -> R
 
     def floor(theta: Array) -> float:
         """For gradients in float64."""
-        return float(rounding_error(theta, (found if source.again is None else found._replace(rounding=0.0)).on(face)))
+        margin = 2 if rows else 1  # where doubled precision is at hand, doubt costs only a slower pass
+        return margin * float(
+            rounding_error(theta, (found if source.again is None else found._replace(rounding=0.0)).on(face))
+        )
 
     origin, goal, gain = (
         None,
@@ -146,7 +149,7 @@ def _steps(
             yield Visit(count, theta.high, costs.sum(), error + centring_error, findings)
             return
         if step.is_on_one_face:
-            error, previous_size = error * min(2 * max(contraction, 2 * size / previous_size), 1), size
+            error, previous_size = error * max(contraction, 2 * size / previous_size), size
         else:  # which the next pass must confirm
             error, contraction, previous_size = max(error, FINAL_ERROR), 1, np.inf
         theta, cost = step.theta, np.maximum(costs - (step.sizes * unit) ** 2 / 2, 0).sum()

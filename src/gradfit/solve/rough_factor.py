@@ -8,6 +8,7 @@ not be kept on disk; compiling it would take as long as the fit.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -37,6 +38,7 @@ _LEAST_CURVATURE = 20 * ROUNDING_VARIANCE  # rounding alone gives this much to o
 _MARGIN = 4  # for the factor's distance from the Hessian, and for a least curvature that is estimated from above
 _ITERATIONS = 4  # each magnifies a direction that only rounding curves twenty times more than the others
 _GLANCE_COLUMNS = 64
+_THREADED_COLUMNS = 3_500  # from here a second thread gains more than its spinning then costs the passes
 _MOST_OFFSET = 1e6  # in a column's spreads
 _MOST_STEPS = 30  # with more, a better factor is cheaper
 _UNCHANGED = 1e-10
@@ -80,7 +82,8 @@ def by_rough_factor(source: Source, plan: Plan) -> Solution | None:
     variance, moments = products.diagonal()[1:] * scale.step[1:] ** 2, np.float64(products[: n + 1, n + 1 :])
     products[np.diag_indices(n + 1)] += ridge
     lengths = np.sqrt(np.float64(products.diagonal()[: n + 1, None]))
-    solve, multiply = cholesky_maps(products[: n + 1, : n + 1])
+    with one_blas_thread() if n < _THREADED_COLUMNS else nullcontext():
+        solve, multiply = cholesky_maps(products[: n + 1, : n + 1])
     with one_blas_thread():
         if not (1 / _greatest(solve, n + 1) > _LEAST_CURVATURE and np.isfinite(moments).all()):
             return None
