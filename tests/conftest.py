@@ -18,7 +18,7 @@ def pytest_configure(config):
     """Most of the suite's time is compiling. So workers and later runs share programs, and XLA does the least."""
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
     os.environ["GRADFIT_CACHE"] = str(config.cache.mkdir("gradfit")) if hasattr(config, "cache") else "0"
-    if not config.getoption("optimized"):
+    if not config.getoption("optimized") and config.getoption("markexpr") != "h100":
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
         flags = "--xla_cpu_parallel_codegen_split_count=1 --xla_llvm_disable_expensive_passes=true"
         if version("jaxlib").startswith("0.10."):  # later ones have only the new code generator

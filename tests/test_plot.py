@@ -206,7 +206,7 @@ def test_pyplot_is_never_loaded():
         (lambda m: plot.convergence(gradfit.fit(X, Y)), "history=True"),
         (lambda m: plot.contours([m, gradfit.fit(X, Y)], X, Y), "history=True"),
         (lambda m: plot.convergence([]), "one or more"),
-        (lambda m: plot.convergence(m, theory=True), "needs minimum or optimum"),
+        (lambda m: plot.convergence(m, theory=True), "needs minimum, optimum or population"),
         (lambda m: plot.convergence(m, minimum=1, optimum=[0, 1]), "only one"),
         (lambda m: plot.convergence(m, optimum=[0, 1, 2]), "shaped as theta"),
         (lambda m: plot.convergence(m, population=X), "gradfit.synthetic"),

@@ -75,3 +75,11 @@ def test_a_huber_fit_forms_its_hessian_only_on_a_moderate_number_of_columns():
 )
 def test_the_default_tries_bytes_first_on_wide_dense_rows(shape, options, expected):
     assert (routes(shape, Options.of(options))[0].form == "bytes") == expected
+
+
+def test_batches_suit_the_device_and_refuse_more_rows_than_they_can_number():
+    options = Options.of({"method": "sgd"})
+    samplers = [routes(Shape(kind, 10**6, 5, length=10**6), options)[0].batches.sampler for kind in ("dense", "device")]
+    assert [sampler.extent(10**6).batch_size for sampler in samplers] == [256, 16_384]
+    with pytest.raises(ValueError, match="rows at most"):
+        routes(Shape("device", 2**31, 1, length=2**31), options)

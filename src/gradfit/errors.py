@@ -4,6 +4,7 @@ MAX_COLUMNS = 20_000  # of a triangular factor, which takes 3.2 GB at this width
 MAX_FALLBACK_COLUMNS = 10_000  # of a factor built where the matrix-free route would do, or for statistics
 MAX_SAVED_COLUMNS = 1_000  # of a model saved with what prediction intervals need
 MAX_DENSE_VALUES = 2**26  # of a sparse matrix that `verify` hands to your functions as a dense one, 0.5 GB
+MAX_BATCHED_ROWS = 2 * 10**9  # in memory, whose places are 32-bit integers
 MAX_FOLDS = 1_000  # each takes a factor of its own
 MAX_LEVELS = 2_000  # of one text column
 MAX_HISTORY_VALUES = 100_000_000  # kept points × parameters, 0.8 GB

@@ -51,7 +51,8 @@ def undetermined_columns(model: Model, solution: Solution) -> str | None:
         return f"these columns are constant or collinear, and tie, so their slopes may not be unique: {listed}"
     outcome = "the slopes of least norm were returned"
     if not (route.is_direct or (route.is_automatic and model.converged)):
-        outcome = f"the slopes depend on the way taken ({model.method} ran with precondition={model.precondition!r})"
+        seen = f"{model.method} ran with precondition={model.precondition!r}"
+        outcome = f"the slopes are not unique, and depend on the way taken ({seen})"
     if model.rows <= len(names):
         return f"{len(names):,} columns are more than the rows can determine, so {outcome}"
     return f"these columns are constant or collinear, so {outcome}: {listed}"

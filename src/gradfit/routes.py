@@ -10,7 +10,7 @@ from gradfit.core.losses import WITH_NO_SCALE, as_loss
 from gradfit.core.methods import METHODS, Method, UsersOptax
 from gradfit.core.stopping import default_tol
 from gradfit.data.source import Shape
-from gradfit.errors import MAX_FALLBACK_COLUMNS
+from gradfit.errors import MAX_BATCHED_ROWS, MAX_FALLBACK_COLUMNS
 from gradfit.linalg.factor import CORRECTABLE_ERROR, uncorrected_error
 from gradfit.linalg.preconditioner import PreconditionName
 from gradfit.methods.batches import Averaged, Batches, Sampler, usual_batch
@@ -44,7 +44,7 @@ ROW_STEPS = 10_000  # the limit, if none is given, where each step reads every r
 
 def routes(shape: Shape, options: Options) -> list[Route]:
     """Those worth trying, the cheapest first."""
-    wishes = _Wishes(options)
+    wishes = _Wishes(options, on_a_gpu=shape.kind == "device")
     if shape.kind == "stream":
         return [_arrival_route(shape, wishes)]
     found = _loop_routes(shape, wishes)
@@ -87,9 +87,9 @@ def refuse_one_pass(options: Options) -> None:
         raise ValueError(f"that run stopped within a pass, so its rows must be read again from the start, and {once}")
 
 
-def traced_route(rows: int, options: Options) -> Route:
+def traced_route(rows: int, options: Options, on_a_gpu: bool) -> Route:
     """For `descend`, which always makes a factor."""
-    return _route(_Wishes(options), "qr", rows)
+    return _route(_Wishes(options, on_a_gpu), "qr", rows)
 
 
 def measuring_route(route: Route, spec: Spec) -> Route:
@@ -114,8 +114,8 @@ def final_error(options: Options) -> float:
 class _Wishes:
     """What the options ask for, in the terms that decide a route. No other file may ask."""
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, on_a_gpu: bool = False) -> None:
+        self.options, self.on_a_gpu = options, on_a_gpu
         has_rate, has_error_rule = options.learning_rate is not None, options.stop == "error" and bool(options.tol != 0)
         # Whether the points on the way matter, so that a single step to the answer won't do.
         self.wants_a_path = bool(options.average) or options.stop == "validation"
@@ -179,8 +179,11 @@ def _route(wishes: _Wishes, form: FormName, rows: int = 0, **more: Any) -> Route
 
     batches, steps = None, COMPRESSED_STEPS if has_factor and not wishes.needs_rows else ROW_STEPS
     if wishes.is_batched:
+        if rows > MAX_BATCHED_ROWS:
+            raise ValueError(f"batches can be drawn from {MAX_BATCHED_ROWS:,} rows at most; pass these as chunks")
         # With SVRG the rows left over are already in the anchor's gradient, and a short batch could be unstable.
-        sampler = Sampler(options.sampling, options.batch_size and int(options.batch_size), wishes.corrects_batches)
+        size = options.batch_size and int(options.batch_size)
+        sampler = Sampler(options.sampling, size, wishes.corrects_batches, wishes.on_a_gpu)
         is_singly = options.count == "batches" and options.stop != "error"  # those rules look at every step
         batches = Batches(sampler, options.count, wishes.corrects_batches, is_singly)
         steps = (10_000 if rows <= 1_000 else 1_000) * batches.epoch_length(max(rows, 1))

@@ -1,4 +1,4 @@
-"""What would make a GPU crash or crawl, shown without one: on simulated devices, and by lowering for CUDA."""
+"""What would make a GPU crash or crawl, shown without one, on simulated devices."""
 
 import re
 import threading
@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
-import scipy.sparse
 from data.test_devices import placed
 from support import calls, compilations, distance, lstsq_theta, problem
 
@@ -16,7 +15,6 @@ from gradfit import routes
 from gradfit.data import blocks
 from gradfit.data.rows import as_rows
 from gradfit.linalg import matrices
-from gradfit.solve import prepare
 from gradfit.support.jax_settings import own_settings
 
 pytestmark = pytest.mark.processes
@@ -94,34 +92,6 @@ def test_float32_data_gets_no_float64_copy(afresh, monkeypatch, options):
     assert max(use.argument_size_in_bytes for use in memory.values()) < 1.2 * shard_bytes
 
 
-def test_every_program_lowers_for_cuda_with_exact_products_and_no_pow_in_doubled_precision(monkeypatch):
-    single, hard = placed("rows", np.float32(X), y), placed("rows", *problem(4000, 4, 1e9))
-    with calls() as made:
-        gradfit.fit(*hard).summary(robust=True)
-        gradfit.fit(*single, weights=WEIGHTS, loss="huber", dtype="float32").predict(single[0])
-        gradfit.fit(*single, method="sgd", dtype="float32")
-        gradfit.sweep(X, y, [0.1, 0.2], dtype="float32")
-        gradfit.synthetic(10, 2, condition=2).device_arrays(dtype="float32")
-        gradfit.fit(X, y)
-        monkeypatch.setattr(routes, "MAX_FALLBACK_COLUMNS", 2)
-        monkeypatch.setattr(prepare, "cpu_devices", tuple)  # as with JAX_PLATFORMS=cuda
-        gradfit.fit(scipy.sparse.csr_array(X), y, dtype="float32")
-    with own_settings():
-        traced = [(call, call.program.trace(*call.arguments)) for call in made]
-    traced.append((None, jax.jit(jax.vmap(lambda l2: gradfit.descend(X, y, l2=l2).theta)).trace(np.float32([0, 1]))))
-    doubled = 0
-    for call, program in traced:
-        with jax.enable_x64(call is not None):
-            text = program.lower(lowering_platforms=("cuda",)).as_text()
-        assert [line for line in re.findall("dot_general .*", text) if "[HIGHEST, HIGHEST]" not in line] == []
-        assert "callback" not in text
-        if call and "_doubled_sums" in str(call.static):
-            doubled += 1
-            assert not re.search(r"stablehlo\.(power|exponential|log)\b", text)
-    assert doubled
-    assert len({call.name for call in made}) >= 9
-
-
 class Foreign:
     """An array of another library, which offers nothing but DLPack."""
 
@@ -135,6 +105,12 @@ def test_a_dlpack_array_comes_in_without_a_copy():
     assert distance(model.theta, lstsq_theta(X, y)) < 1e-13
     np.testing.assert_array_equal(model.predict(Foreign(X)), model.predict(X))
     assert distance(gradfit.descend(Foreign(X), Foreign(y)).theta, model.theta) < 1e-5
+
+
+def test_pinned_memory_is_the_hosts():
+    pinned = Foreign(X)
+    pinned.__dlpack_device__ = lambda: (3, 0)
+    assert np.shares_memory(as_rows(pinned, y, None, None).X, X)
 
 
 def test_pytorch_tensors_with_a_gradient_gaps_or_bfloat16_come_in():

@@ -21,6 +21,16 @@ HAS_GPU = devices.default_device() not in devices.cpu_devices()
 GPU = devices.default_device()
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="JAX has no GPU")]
 X, y = problem(4000, 4)
+FEATURES = {
+    "default": lambda X, y: gradfit.fit(X, y).summary(robust=True),
+    "huber": lambda X, y: gradfit.fit(X, y, loss="huber", weights=abs(y)).converged,
+    "quantile": lambda X, y: gradfit.fit(X, y, loss=gradfit.quantile(0.7)).converged,
+    "missing": lambda X, y: gradfit.fit(X.at[5, 5].set(np.nan), y, missing="drop").rows_dropped == 1,
+    "intervals": lambda X, y: gradfit.fit(X, y).predict(X, interval=0.9),
+    "verify": lambda X, y: gradfit.verify(X, y) and gradfit.verify(X, y, jax.grad(gradfit.cost)),
+    "batches": lambda X, y: gradfit.sweep(X, y, [0.1], method="sgd", max_steps=1),
+    "path": lambda X, y: gradfit.path(X, y, folds=3).best.converged,
+}
 
 
 def on_gpu(*arrays):
@@ -113,6 +123,36 @@ class TestWithAGpu:
         model = gradfit.fit(*data)
         np.testing.assert_allclose(model.summary("HC3").stderr, expected.summary("HC3").stderr, rtol=1e-10)
         np.testing.assert_allclose(model.predict(data[0], 0.9), expected.predict(X, 0.9), rtol=0, atol=1e-12)
+
+    @pytest.mark.parametrize("feature", FEATURES)
+    def test_no_feature_reads_back_a_tenth_of_a_large_x(self, feature, monkeypatch):
+        large, target = on_gpu(*problem(200_000, 40))
+        sizes = []
+
+        def watched(convert):
+            def call(values, *others, **named):
+                sizes.extend(leaf.nbytes for leaf in jax.tree.leaves(values) if isinstance(leaf, jax.Array))
+                return convert(values, *others, **named)
+
+            return call
+
+        for module, name in ((np, "asarray"), (np, "array"), (jax, "device_get")):
+            monkeypatch.setattr(module, name, watched(getattr(module, name)))
+        with jax.enable_x64(True):
+            assert FEATURES[feature](large, target)
+        assert 0 < sum(sizes) < large.nbytes / 10
+
+    @pytest.mark.parametrize("options", [{}, {"count": "batches", "max_steps": 150, "average": True}])
+    def test_batches_in_runs_of_a_known_length_take_the_same_steps(self, options):
+        options = {"learning_rate": 0.1, "batch_size": 48, "tol": 0, "max_steps": 2, **options}
+        assert distance(gradfit.fit(*on_gpu(X, y), **options).theta, gradfit.fit(X, y, **options).theta) < 1e-13
+
+    def test_a_weighted_quantile_is_the_hosts(self):
+        (tall, target), options = problem(30_000, 3), {"loss": gradfit.quantile(0.8), "weights": np.arange(30_000) % 3}
+        assert (
+            distance(gradfit.fit(*on_gpu(tall, target), **options).theta, gradfit.fit(tall, target, **options).theta)
+            < 1e-9
+        )
 
     def test_compare_places_the_data_first_and_names_the_card(self):
         with calls() as made:

@@ -186,3 +186,14 @@ for loss in ("huber", "absolute"):
     first, second = (results(out) for _, out, _ in scripts(tmp_path, body))
     assert first == second
     np.testing.assert_allclose(first, [gradfit.fit(X, y, loss=loss).theta for loss in ("huber", "absolute")], rtol=1e-9)
+
+
+@pytest.mark.parametrize("chosen", [None, "127.0.0.2:9911"])
+def test_the_coordinator_listens_only_at_its_address_unless_told_another(monkeypatch, chosen):
+    from gradfit.data import hosts
+
+    seen = {}
+    monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", chosen or "")
+    monkeypatch.setattr("jax.distributed.initialize", lambda *_, **options: seen.update(options))
+    hosts.connect("127.0.0.1:9911", 2, 0)
+    assert seen["coordinator_bind_address"] == (chosen or "127.0.0.1:9911")

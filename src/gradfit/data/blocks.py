@@ -66,6 +66,15 @@ def fold(
         return reduce(combine, in_threads(over, starts))
 
 
+def by_block(rows: Rows, kernel: Kernel, *arguments: Any, block_values: int = CACHE_VALUES) -> list[Any]:
+    """What the kernel gives for each block, in order and on the host. It may hold a value for each row."""
+    if rows.on_host or is_sparse(rows.X):
+        return fold(rows, lambda *given: ([kernel(*given)],), *arguments, block_values=block_values)[0]
+    blocks = sorted(in_turns(bands(rows.X, rows.device), max(_DEVICE_VALUES // rows.width, 1)))
+    with own_settings():
+        return [jax.device_get(compiled(kernel)(*rows.on_device(*block), *arguments)) for block in blocks]
+
+
 def in_threads(work: Callable[[Iterable[Any]], Any], items: Sequence[Any]) -> list[Any]:
     """Give each thread one run of the items and one BLAS thread, which beats BLAS's own threading."""
     if len(items) == 1:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -36,7 +37,8 @@ def connect(coordinator: str | None = None, processes: int | None = None, proces
             coordinator,
             processes,
             process_id,
-            coordinator_bind_address=coordinator,  # JAX would listen on every interface
+            # Left to itself, JAX would listen on every interface.
+            coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or coordinator,
             cluster_detection_method=None if None in (coordinator, processes, process_id) else "deactivate",
             heartbeat_timeout_seconds=HEARTBEAT_SECONDS,
         )

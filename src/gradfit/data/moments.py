@@ -191,6 +191,9 @@ def _stacked_products(X: Array, y: Array, weights: Array | None, origin: Array) 
     xp, n, columns = namespace(X), X.shape[1], stacked_columns(X, y, origin)
     if weights is not None:
         columns *= xp.sqrt(weights.T.astype(np.float64, copy=False))
+    if xp is not np:  # two slices would each become a buffer
+        products = columns @ columns.T
+        return products[: n + 1, 1:], products.diagonal()[n + 1 :]
     targets = columns[n + 1 :]
     return xp.dot(columns[: n + 1], columns[1:].T), xp.vecdot(targets, targets)
 

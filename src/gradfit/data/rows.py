@@ -128,6 +128,8 @@ class Rows:
 
     def block(self, start: int, stop: int, step: int = 1) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         """Some rows as dense NumPy arrays. Only host arrays take a step."""
+        if isinstance(self.X, jax.Array) and not len(self):
+            return jax.device_get((self.X, self.y, self.weights))
         if isinstance(self.X, jax.Array):
             return jax.device_get(self.on_device(start, min(stop, len(self))))
         span = slice(start, stop, step)
@@ -142,9 +144,9 @@ class Rows:
 
     def lazily(self, places: np.ndarray) -> "Rows":
         """These rows, for passes alone until they are `gathered`."""
-        X = Chosen(self.X, places) if isinstance(self.X, np.ndarray) and self.on_host else self._indexable[places]
-        weights = None if self.weights is None else self.weights[places]
-        return replace(self, X=X, y=self.y[places], weights=weights, omissions=Omissions())
+        X = Chosen(self.X, places) if isinstance(self.X, np.ndarray) and self.on_host else _indexable(self.X)[places]
+        y, weights = jax.tree.map(lambda values: _indexable(values)[places], (self.y, self.weights))
+        return replace(self, X=X, y=y, weights=weights, omissions=Omissions())
 
     def thinned(self, count: int) -> "Rows":
         """About this many, evenly spaced, dense and on the host."""
@@ -161,11 +163,7 @@ class Rows:
     def with_columns(self, columns: np.ndarray) -> "Rows":
         """Of X, by position or by a mask. They lose their names."""
         precision = self.given_precision[columns] if np.ndim(self.given_precision) else self.given_precision
-        return replace(self, X=self._indexable[:, columns], schema=None, given_precision=precision)
-
-    @property
-    def _indexable(self) -> Any:
-        return placed_like(self.X, self.X) if isinstance(self.X, jax.Array) else self.X
+        return replace(self, X=_indexable(self.X)[:, columns], schema=None, given_precision=precision)
 
     def on_device(self, start: int, stop: int, device: Any = None) -> tuple[jax.Array, jax.Array, jax.Array | None]:
         weights = None if self.weights is None else take_rows(self.weights, start, stop, device)
@@ -196,6 +194,10 @@ class Rows:
     def require_finite(self) -> None:
         for name, values in (("X", self.X), ("y", self.y)):
             _require_finite(name, values, self.first_row)
+
+
+def _indexable(values: Any) -> Any:
+    return placed_like(values, values) if isinstance(values, jax.Array) else values
 
 
 def as_rows(X: Any, y: Any, weights: Any, missing: str | None, device: Any = None, first_row: int = 0) -> Rows:
@@ -302,13 +304,23 @@ def _without_missing(rows: Rows) -> Rows:
     cells, is_missing = {}, np.zeros(len(rows), bool)
     for name, values in (("X", rows.X), ("y", rows.y), ("weights", rows.weights)):
         if values is not None:
-            _require_finite(name, values, rows.first_row, allow_nan=True)
-            counts = np.asarray((values != values).sum(axis=1))
-            is_missing |= counts > 0
-            cells[name] = int(counts.sum())
+            is_on_device = isinstance(values, jax.Array)
+            if not is_on_device or compiled(_has_infinity)(values):
+                _require_finite(name, values, rows.first_row, allow_nan=True)
+            lacks, count = jax.device_get(compiled(_missing)(values)) if is_on_device else _missing(values)
+            is_missing, cells[name] = is_missing | lacks, int(count)
     if not is_missing.any():
         return rows
     kept = np.flatnonzero(~is_missing)
     omissions = Omissions(int(is_missing.sum()), {name: count for name, count in cells.items() if count})
-    weights = None if rows.weights is None else rows.weights[kept]
-    return replace(rows, X=rows.X[kept], y=rows.y[kept], weights=weights, omissions=omissions)
+    return replace(rows.lazily(kept).gathered(), omissions=omissions)
+
+
+def _has_infinity(values: Array) -> jax.Array:
+    return jax.numpy.isinf(values).any()
+
+
+def _missing(values: Any) -> tuple[Any, Any]:
+    """Which rows lack a value, and how many values are missing."""
+    counts = (values != values).sum(axis=1)
+    return counts > 0, counts.sum()

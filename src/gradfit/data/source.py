@@ -3,20 +3,23 @@
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
+import jax
 import numpy as np
 
 from gradfit.data.byte_products import has_byte_instructions
 from gradfit.data.compressed import Compressed, compress_chunk
+from gradfit.data.devices import placed_like
 from gradfit.data.given import merged
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.data.schema import NO_TERMS
 from gradfit.data.streams import Stream, in_background
+from gradfit.linalg import as_key
 from gradfit.methods.batches import DEFAULT_BATCH
+from gradfit.support.programs import compiled
 
-_PART_VALUES = 2**24  # of the rows that are looked through for a subset before it is thinned
 _WEIGHT_ROUNDING = 1e-9
 
 
@@ -141,15 +144,14 @@ class Source:
     def compressed(self) -> "Source":
         return self if self.whole else replace(self, whole=compress_chunk(self.data))
 
-    def total(self, look: Callable[[Rows], Found], on_host: bool = False) -> Found:
-        """With `on_host`, `look` gets the rows as dense parts of bounded size."""
+    def total(self, look: Callable[[Rows], Found]) -> Found:
 
         def weighed(rows: Rows) -> Found:
             found = look(rows)
             return replace(found, sums=np.append(found.sums, rows.weight / self.whole.weight))
 
         each = in_background if isinstance(self.data, Stream) else map
-        parts = each(weighed, self._chunks(on_host))
+        parts = each(weighed, self._chunks())
         if self.is_distributed:
             from gradfit.data import hosts
 
@@ -162,9 +164,7 @@ class Source:
 
     def sample(self, size: int) -> Subset:
         def look(rows: Rows) -> Found:
-            places, weights = drawn(
-                np.ones(len(rows)) if rows.weights is None else np.asarray(rows.weights[:, 0], float), size
-            )
+            places, weights = _drawn_rows(rows, size)
             X, y, _ = rows.lazily(places).block(0, len(places))
             subset = Subset(np.hstack([X, y], dtype=np.float64), weights / self.whole.weight, len(places) == rows.used)
             return Found(np.zeros(0), subset, size)
@@ -173,7 +173,7 @@ class Source:
         assert subset is not None
         return subset
 
-    def _chunks(self, on_host: bool) -> Iterator[Rows]:
+    def _chunks(self) -> Iterator[Rows]:
         chunks: Any = self.data.watched(self.progress) if isinstance(self.data, Stream) else filter(None, [self.data])
         for chunk in chunks:
             rows = chunk.recoded(self.whole.schema)
@@ -181,15 +181,34 @@ class Source:
                 raise ValueError("the rows changed between two passes over them")
             if rows.y.shape[1] > 1:
                 rows = replace(rows, y=rows.y[:, self.target : self.target + 1])
-            size = max(_PART_VALUES // rows.width, 1)
-            parts = (replace(rows.part(at, at + size), device=None) for at in range(0, len(rows), size))
-            yield from (part for part in (parts if on_host else [rows]) if part.used)
+            if rows.used:
+                yield rows
 
 
 def require_terms(whole: Compressed) -> None:
     """A stream's levels are known only once it is compressed."""
     if not (whole.rows and whole.features):
         raise ValueError(NO_TERMS if whole.rows else "there are no rows of positive weight to fit")
+
+
+def _drawn_rows(rows: Rows, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """As `drawn`, but the host does nothing for each row unless the weights lie there."""
+    if rows.weights is None:
+        places = np.sort(np.random.default_rng(len(rows)).choice(len(rows), min(most, len(rows)), replace=False))
+        return places, np.full(len(places), len(rows) / len(places))
+    if not isinstance(rows.weights, jax.Array) or len(rows) <= most:
+        return drawn(np.asarray(rows.weights[:, 0], float), most)
+    priorities, places, weights = jax.device_get(_highest_priorities(most + 1, placed_like(rows.weights, rows.weights)))
+    kept = np.flatnonzero(priorities > priorities[-1])
+    return places[kept], np.maximum(weights[kept], priorities[-1])
+
+
+@partial(compiled, static=1)
+def _highest_priorities(count: int, weights: jax.Array) -> tuple[jax.Array, ...]:
+    weights = weights[:, 0].astype(np.float64)
+    uniform = jax.random.uniform(as_key(np.zeros(2, np.uint32)), weights.shape)
+    priorities, places = jax.lax.top_k(weights / (1 - uniform), count)
+    return priorities, places, weights[places]
 
 
 def drawn(weights: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:

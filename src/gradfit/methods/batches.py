@@ -6,6 +6,7 @@ A batch follows from the seed and its number, so the choice needs no memory.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
@@ -23,6 +24,8 @@ SamplingName: TypeAlias = Literal["shuffle", "replace", "ordered"]
 Order: TypeAlias = Callable[[jax.Array], jax.Array]  # from places in an epoch to rows
 
 DEFAULT_BATCH = 256  # large enough to keep a core busy; small data gets four batches instead
+GPU_BATCH = 16_384  # whose work is about as long as starting its kernels
+_GPU_RUN = 64  # batches between two of a GPU's waits for the host
 _FEISTEL_ROUNDS = 4  # enough to look like a random permutation (Luby and Rackoff, 1988)
 _SQUARED_VALUES = 2**15
 CountName: TypeAlias = Literal["epochs", "batches"]
@@ -43,9 +46,10 @@ class Sampler:
     kind: SamplingName
     batch_size: int | None  # None for the default
     drops_rest: bool  # whether an epoch leaves out the rows that don't fill a batch
+    on_a_gpu: bool = False
 
     def extent(self, rows: int) -> Extent:
-        return Extent(rows, min(self.batch_size or usual_batch(rows), rows), _side(rows))
+        return Extent(rows, min(self.batch_size or usual_batch(rows, self.on_a_gpu), rows), _side(rows))
 
     def slots(self, most_rows: int) -> int:
         """In each batch. One with fewer rows is filled with rows of no weight, so that all have one shape."""
@@ -95,8 +99,8 @@ class Sampler:
         )
 
 
-def usual_batch(rows: int) -> int:
-    return min(DEFAULT_BATCH, math.ceil(rows / 4))
+def usual_batch(rows: int, on_a_gpu: bool = False) -> int:
+    return min(GPU_BATCH if on_a_gpu else DEFAULT_BATCH, math.ceil(rows / 4))
 
 
 def permutation(key: jax.Array, extent: Extent, most_rows: int) -> Order:
@@ -241,13 +245,20 @@ class Batches(Pace):
         order = self.sampler.order(jax.random.fold_in(as_key(objective.seed), epoch), extent, len(rows.y))
         anchor = memory.anchor and jax.tree.map(lambda new, old: jnp.where(first == 0, new, old), point, memory.anchor)
         block_rows = min(_BLOCK_VALUES // row_length(rows.X), len(rows.y) // _LEAST_BLOCKS)
-        ahead = 1 if self.is_singly else max(block_rows // size, 1)
+        ahead = min(_GPU_RUN, len(rows.y) // size) if self.sampler.on_a_gpu else block_rows // size
+        ahead = 1 if self.is_singly else max(ahead, 1)
 
         def update(batch: Objective, carry: tuple[Array, Any]) -> tuple[Array, Any]:
             batch = replace(batch, anchor=anchor)
             return method.step(batch, batch.at(carry[0]), carry[1], state.tuning)
 
+        def if_due(index: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            after = update(objective.on(self.sampler.draw(rows, extent, order, first + index, 1)), carry)
+            return jax.tree.map(partial(jnp.where, index < count), after, carry)
+
         def through_block(number: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            if self.sampler.on_a_gpu:  # which waits for the host at each turn, unless a loop's length is known
+                return jax.lax.fori_loop(0, ahead, lambda at, carry: if_due(number * ahead + at, carry), carry)
             block = objective.on(self.sampler.draw(rows, extent, order, first + number * ahead, ahead))
             if ahead == 1:
                 return update(block, carry)

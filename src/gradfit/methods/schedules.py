@@ -32,8 +32,8 @@ class Cycle:
 
 def as_schedule(given: Any, dtype: DTypeLike) -> Any:
     """For a `Tuning`. A number stays one, and anything else becomes a function of the count of updates."""
-    if given is None or callable(given):
-        return given and Function(given)
+    if callable(given):
+        return Function(given)
     values = one_or_several("a schedule", given).astype(dtype)
     return Cycle(values) if values.ndim else values
 

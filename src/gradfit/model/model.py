@@ -115,7 +115,7 @@ class Model(Fitted):
                 yield value
             else:
                 _check_level("interval", interval)
-                margin = self._as_theta(prediction_margin(self, jax.device_get(batch), interval))
+                margin = self._as_theta(prediction_margin(self, batch, interval))
                 yield Prediction(value, value - margin, value + margin)
             batch = next(batches, None)
 

@@ -7,8 +7,11 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+import jax
 import numpy as np
 
+from gradfit.data.blocks import by_block
+from gradfit.data.rows import Rows
 from gradfit.linalg import column_norms
 from gradfit.model.fitted import Fitted
 from gradfit.model.storage import for_json
@@ -170,16 +173,21 @@ def standard_errors(model: Fitted) -> np.ndarray:
     return scales[:, None] * (model.evidence.quality.mean_square / _residual_freedom(model)) ** 0.5
 
 
-def prediction_margin(model: Fitted, X: np.ndarray, level: float) -> np.ndarray:
+def prediction_margin(model: Fitted, X: Any, level: float) -> np.ndarray:
     """Half the width of each row's prediction interval, with a column for each target."""
     caveat, _, weight, scales, root = model.evidence.uncertainty
     if scales is not None and np.isnan(scales).any():
         caveat = "some columns are collinear"
     if caveat or root is None:
         raise ValueError(f"there are no prediction intervals: {caveat or 'the model was too wide to save them'}")
-    leverage, freedom = ((root[0] + X @ root[1:]) ** 2).sum(axis=1, keepdims=True), _residual_freedom(model)
+    parts = by_block(Rows(X, X), _leverages, root) if isinstance(X, jax.Array) else [_leverages(X, X, None, root)]
+    leverage, freedom = np.concatenate(parts), _residual_freedom(model)
     variance = (weight + leverage) * model.evidence.quality.mean_square / freedom
     return _t_quantile(level, freedom) * variance**0.5
+
+
+def _leverages(X: Any, y: Any, weights: None, root: np.ndarray) -> Any:
+    return ((root[0] + X @ root[1:]) ** 2).sum(axis=1, keepdims=True)
 
 
 def summarize(model: Fitted, robust: bool | RobustKind, level: float) -> Summary:

@@ -77,9 +77,9 @@ def progress(
         ends.append(x[1, -1])
         if theory and len(steps) > 1:
             rate = float(np.median([trial.known_rate for trial in trials]))
-            known, first = known_fall(show, rate, steps, start=band[1, 0]), trials[0].trace
-            if show == "excess_risk":
-                known = np.interp(steps, first.steps, first.expected_risk)
+            known, first = known_fall(show, rate, steps, start=band[1, 0]), trials[0]
+            if show == "excess_risk" and first.expected_risk is not None:
+                known = np.interp(steps, first.trace.steps, np.array(first.expected_risk, float))
             theories.append((x[1], known, style["color"]))
     chart.ax.set_yscale("log")
     if against == "seconds" and ends and max(ends) > _LINEAR_RATIO * min(ends):

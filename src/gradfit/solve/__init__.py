@@ -166,11 +166,11 @@ class Plan(NamedTuple):
     def settings(self, shape: tuple[int, int], dtype: DTypeLike) -> Settings:
         """For a theta of this shape. Fixed dtypes keep 1 and 1.0 from compiling twice."""
         spec, route, controls = self
-        tuning = Tuning(
-            learning_rate=as_schedule(controls.learning_rate, dtype),
-            momentum=as_schedule(controls.momentum, dtype),
-            first_averaged=as_step(controls.average) if controls.average else None,
+        rate, momentum = (
+            None if given is None else as_schedule(given, dtype)
+            for given in (controls.learning_rate, controls.momentum)
         )
+        tuning = Tuning(rate, momentum, first_averaged=as_step(controls.average) if controls.average else None)
         return Settings(
             loss=as_loss(spec.loss),
             tuning=tuning,

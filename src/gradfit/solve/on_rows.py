@@ -155,15 +155,16 @@ class Blocked:
         return jnp.concatenate([products.reshape(-1, slopes.shape[1]), self.rest @ slopes])
 
     def costs_and_gradient(self, problem: Problem, theta: Array) -> tuple[Array, Array]:
-        def of_rows(X: Any, y: Array, weights: Array | None, penalty: Penalty) -> tuple[Array, Array]:
+        def of_rows(X: Any, others: Any, penalty: Penalty) -> tuple[Array, Array]:
+            y, weights = others
             some = problem._replace(X=X, y=y, weights=weights, penalty=penalty)
             gradient, each = jax.grad(lambda theta: ((each := costs(theta, some)).sum(), each), has_aux=True)(theta)
             return each, gradient
 
         (count, _, size), others = self.blocks.shape, (problem.y, problem.weights)
         blocked = jax.tree.map(lambda values: values[: count * size].reshape(count, size, -1), others)
-        parts = jax.lax.map(lambda block: of_rows(*block, Penalty()), (_Transposed(self.blocks), *blocked))
-        last = of_rows(self.rest, *jax.tree.map(lambda values: values[count * size :], others), problem.penalty)
+        parts = jax.lax.map(lambda block: of_rows(block[0], block[1], Penalty()), (_Transposed(self.blocks), blocked))
+        last = of_rows(self.rest, jax.tree.map(lambda values: values[count * size :], others), problem.penalty)
         return add(last, [part.sum(axis=0) for part in parts])
 
     def hessian_product(self, problem: Problem, direction: Array) -> Array:

@@ -19,7 +19,7 @@ from gradfit.solve.on_rows import POOL_VALUES, HostMatrix, aligned_copy
 _LEAST_BRIEF_COLUMNS = 16  # a step or two on this many columns cost no more than on one
 _DOUBLING_COLUMNS = 64  # past this, doubling would cost more than compiling, so each doubling has four sizes
 _MOST_COLUMNS = 1_024  # past this, the pass over the rows outweighs compiling, and a padded copy is large
-_LEAST_ROWS = 256
+_LEAST_ROWS, _LEAST_TRIANGLE_ROWS = 256, 128
 _POOL_GROWTH = 16
 _MOST_VALUES = 2**20  # up to here, steps on twice the rows cost far less than compiling
 
@@ -75,7 +75,7 @@ def with_more_columns(recipe: Recipe, task: Task, is_brief: bool) -> Task:
     if is_alike and task.pool is None and task.validation is None and n <= _MOST_COLUMNS:
         n = _padded_size(n, least)
     if is_alike or recipe.precondition != "whiten":  # whitened, φ has an entry for each row of the triangle
-        r = min(max(_power_of_two(r), _DOUBLING_COLUMNS), n)
+        r = min(max(_power_of_two(r), _LEAST_TRIANGLE_ROWS), n)
     if np.ndim(problem.ones):  # compressed: a row for the means, one for what is unexplained, and the triangle
         m = max(r + 2, len(X))
         problem = problem._replace(y=_enlarged(problem.y, m, targets), ones=_enlarged(problem.ones, m, 1))

@@ -19,7 +19,7 @@ Precision: TypeAlias = Literal["float64", "float32"] | type | np.dtype[Any]
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 _INT32_MAX = 2**31 - 1
-_DLPACK_CPU = 1  # the standard's number for that kind of device
+_DLPACK_HOST = (1, 3, 11)  # the standard's numbers for a CPU's memory: plain, and pinned by CUDA or by ROCm
 Seed: TypeAlias = int | jax.Array
 
 
@@ -122,7 +122,7 @@ def without_a_copy(values: Any) -> Any:
         return values
     if hasattr(values, "detach"):  # PyTorch won't export a tensor that has a gradient
         values = values.detach()
-    if values.__dlpack_device__()[0] == _DLPACK_CPU:
+    if values.__dlpack_device__()[0] in _DLPACK_HOST:
         with suppress(BufferError, RuntimeError):  # NumPy takes any strides, but has no bfloat16
             return np.from_dlpack(values)
     try:

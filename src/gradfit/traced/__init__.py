@@ -16,7 +16,7 @@ from gradfit.core.penalty import Penalty
 from gradfit.core.result import Result
 from gradfit.core.task import Recipe, Settings, StopName
 from gradfit.data.compressed import Compressed
-from gradfit.data.devices import is_in_host_memory
+from gradfit.data.devices import cpu_devices, default_device, is_in_host_memory
 from gradfit.data.schema import refuse_unlike_indexes
 from gradfit.linalg import Array, Scalar, as_columns, epsilon
 from gradfit.linalg.matrices import Matrix
@@ -159,7 +159,7 @@ def descend(
         data = data._replace(validation=held_out)
 
     rows, shape = len(data.y), (1 + math.prod(data.X.shape[1:]), math.prod(data.y.shape[1:]))
-    (spec, controls), route = options.parts(), traced_route(rows, options)
+    (spec, controls), route = options.parts(), traced_route(rows, options, default_device() not in cpu_devices())
     plan = Plan(spec, route, controls)
     recipe, settings = plan.recipe(math.prod(shape)), plan.settings(shape, np.promote_types(data.X.dtype, data.y.dtype))
     precision = epsilon(data.X)

@@ -6,16 +6,18 @@ do those below. That can only lower the cost, so if none of them does change sid
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gradfit.core.losses import Pinball, as_loss
 from gradfit.core.result import Result
-from gradfit.data.blocks import CACHE_VALUES, fold
+from gradfit.data.blocks import CACHE_VALUES, by_block, fold, shifted, weight_shares
+from gradfit.data.given import merged
 from gradfit.data.rows import Rows
 from gradfit.data.source import Found, Source, Subset
-from gradfit.linalg import EPS
+from gradfit.linalg import EPS, Array, namespace
 from gradfit.solve import Controls, Plan
 from gradfit.solve.host_loop import Visit
 from gradfit.solve.robust.frame import Frame
@@ -28,6 +30,7 @@ _BAND_VALUES = 2**21  # with more, the band is thinned, and a narrower one follo
 _LARGEST_BAND_VALUES = 2**27  # 1 GB, that ties may widen it to
 _NARROW_ROWS = 3_500  # in the band after Newton steps, at least
 _BLOCK_VALUES = 2 * CACHE_VALUES
+_PART_VALUES = 2**24  # of the band's rows that are gathered before it is thinned
 _TIE = 1e-9  # of y's size: a smaller residual is on the fit
 _USUAL_ROUNDS, _MOST_ROUNDS = 3, 30
 
@@ -82,9 +85,10 @@ def by_bands(source: Source, frame: Frame, sample: Subset, plan: Plan) -> Iterat
         yield frame.visit(steps, band.centre, band.cost)
         point, result = fitted(band.rows, band.centre)
         if band.rows.is_whole:
-            cost, crossed = _check(source, frame, loss, band, point)
+            view = _View.of(source, frame, loss)
+            cost, crossed = _summed(source, _crossings, view, band.centre, band.width, point)
             if not crossed:
-                yield last(cost)
+                yield last(cost + frame.ridge_cost(point))
                 return
             share *= 1 if rounds < _USUAL_ROUNDS else 2
         else:
@@ -100,20 +104,12 @@ def _polished(
 ) -> np.ndarray | None:
     """Newton steps, with the curvature from the rows near the fit. None if they don't help, as among ties."""
     basis, costs = frame.basis, []
-
-    def of_block(X: np.ndarray, y: np.ndarray, weights: np.ndarray | None, point: np.ndarray, reach: float) -> Any:
-        X, y, shares = _block(source, frame, X, y, weights)
-        residuals = _residuals(X, y, point)
-        slopes, near = shares * np.where(residuals > 0, loss.over, -loss.under), np.flatnonzero(abs(residuals) < reach)
-        rows = np.hstack([np.ones((len(near), 1)), X[near]]) * shares[near, None] ** 0.5
-        return (np.concatenate([[slopes.dot(residuals), slopes.sum()], slopes.dot(X), rows.T.dot(rows).ravel()]),)
-
     for near_share in (share / 2, share / 4):
         distances = abs(_residuals(sample.values[:, :-1], sample.values[:, -1:], point))
         reach, size = float(np.quantile(distances, min(near_share + len(point) / len(distances), 1))), len(point)
         if reach <= _TIE * frame.y_scale:
             return None
-        sums = _summed(source, of_block, point, reach)
+        sums = _summed(source, _near_sums, _View.of(source, frame, loss), point, reach)
         costs.append(sums[0] + frame.ridge_cost(point))
         hessian = sums[1 + size :].reshape(size, size) * (loss.over + loss.under) / (2 * reach) + np.diag(frame.l2)
         gradient = sums[1 : 1 + size] + frame.l2 * point
@@ -122,32 +118,30 @@ def _polished(
 
 
 def _summed(source: Source, kernel: Any, *arguments: Any) -> np.ndarray:
-    return source.total(lambda rows: Found(fold(rows, kernel, *arguments, block_values=_BLOCK_VALUES)[0]), True).sums
+    return source.total(lambda rows: Found(fold(rows, kernel, *arguments, block_values=_BLOCK_VALUES)[0])).sums
 
 
 def _width(frame: Frame, sample: Subset, point: np.ndarray, share: float) -> float:
     """That holds this share of the rows."""
     X, y = sample.values[:, :-1], sample.values[:, -1:]
-    ratios = abs(_residuals(X, y, point)) / _leverages(frame, X)
+    ratios = abs(_residuals(X, y, point)) / _leverages(frame.preconditioner.whitener, X)
     return np.inf if share >= 1 else float(np.quantile(ratios, share)) + _TIE * frame.y_scale
 
 
 def _band(source: Source, frame: Frame, loss: Pinball, centre: np.ndarray, width: float, most: int) -> _Band:
-    def of_block(X: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, list[np.ndarray]]:
-        X, y, shares = _block(source, frame, X, y, weights)
-        residuals = _residuals(X, y, centre)
-        is_inside = abs(residuals) <= width * _leverages(frame, X)
-        sides = shares * (~is_inside & np.array([residuals > 0, residuals < 0]))
-        sums = np.hstack([sides.dot(X), sides.dot(y), sides.sum(axis=1, keepdims=True)])
-        kept = np.flatnonzero(is_inside & (shares > 0))
-        return np.append(sums, _cost(loss, residuals, shares)), [np.hstack([X[kept], y[kept], shares[kept, None]])]
+    view = _View.of(source, frame, loss)
 
     def look(rows: Rows) -> Found:
-        sums, parts = fold(rows, of_block, block_values=_BLOCK_VALUES)
-        inside = np.concatenate(parts)
-        return Found(sums, Subset(inside[:, :-1], inside[:, -1]).within(2 * most), most)
+        sums, masks = zip(*by_block(rows, _sides, view, centre, width, block_values=_BLOCK_VALUES), strict=True)
+        inside, size = np.flatnonzero(np.concatenate(masks)), max(_PART_VALUES // rows.width, 1)
+        parts = (gathered(rows.lazily(places)) for places in np.split(inside, range(size, len(inside), size)))
+        return replace(merged(parts), sums=np.sum(sums, axis=0))
 
-    found = source.total(look, on_host=True)
+    def gathered(rows: Rows) -> Found:
+        X, y, shares = view.centred(*rows.block(0, len(rows)))
+        return Found(np.zeros(0), Subset(np.hstack([X, y]), shares).within(2 * most), most)
+
+    found = source.total(look)
     assert found.subset is not None
     sides = found.sums[:-1].reshape(2, -1)
     sides = sides[sides[:, -1] > 0]
@@ -156,37 +150,66 @@ def _band(source: Source, frame: Frame, loss: Pinball, centre: np.ndarray, width
     return _Band(centre, width, found.sums[-1] + frame.ridge_cost(centre), rows)
 
 
-def _check(source: Source, frame: Frame, loss: Pinball, band: _Band, point: np.ndarray) -> tuple[float, bool]:
-    """The cost on all the rows, and whether any outside the band has changed sides."""
+class _View(NamedTuple):
+    """What the kernels below need. They run on NumPy, or on the device that holds the rows."""
 
-    def of_block(X: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray]:
-        X, y, shares = _block(source, frame, X, y, weights)
-        before, after = _residuals(X, y, band.centre), _residuals(X, y, point)
-        moved = np.flatnonzero((np.sign(before) == -np.sign(after)) & (shares > 0))
-        crossed = abs(before[moved]) > band.width * _leverages(frame, X[moved])
-        return (np.array([_cost(loss, after, shares), crossed.sum()]),)
+    mean: Array
+    y_centre: Array
+    whitener: Array
+    total_weight: float
+    loss: Pinball
 
-    cost, crossed = _summed(source, of_block)
-    return cost + frame.ridge_cost(point), bool(crossed)
+    @classmethod
+    def of(cls, source: Source, frame: Frame, loss: Pinball) -> "_View":
+        return cls(frame.preconditioner.mean, frame.y_centre, frame.preconditioner.whitener, source.whole.weight, loss)
 
-
-def _block(
-    source: Source, frame: Frame, X: np.ndarray, y: np.ndarray, weights: np.ndarray | None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    shares = (np.ones(len(y)) if weights is None else weights[:, 0].astype(np.float64)) / source.whole.weight
-    X, y = map(np.asarray, frame.centred(X, y))
-    return X, y, shares
+    def centred(self, X: Array, y: Array, weights: Array | None) -> tuple[Any, Any, Any]:
+        """With each row's share of the weight."""
+        return shifted(X, self.mean), shifted(y, self.y_centre), weight_shares(y, weights, self.total_weight)[:, 0]
 
 
-def _residuals(X: np.ndarray, y: np.ndarray, point: np.ndarray) -> np.ndarray:
+def _near_sums(X: Array, y: Array, weights: Array | None, view: _View, point: Array, reach: float) -> tuple[Array]:
+    """The cost, the gradient, and the products of the rows within reach of the fit."""
+    xp, (X, y, shares) = namespace(X), view.centred(X, y, weights)
+    residuals = _residuals(X, y, point)
+    slopes, is_near = shares * xp.where(residuals > 0, view.loss.over, -view.loss.under), abs(residuals) < reach
+    near = _at_least(is_near)
+    rows = xp.hstack([xp.ones_like(y[near]), X[near]]) * (shares * is_near)[near, None] ** 0.5
+    return (xp.hstack([slopes.dot(residuals), slopes.sum(), slopes.dot(X), rows.T.dot(rows).ravel()]),)
+
+
+def _sides(X: Array, y: Array, weights: Array | None, view: _View, centre: Array, width: float) -> tuple[Array, Array]:
+    """The sums of the rows above the band and of those below, the cost, and which rows are inside."""
+    xp, (X, y, shares) = namespace(X), view.centred(X, y, weights)
+    residuals = _residuals(X, y, centre)
+    is_inside = abs(residuals) <= width * _leverages(view.whitener, X)
+    sides = shares * (~is_inside & xp.array([residuals > 0, residuals < 0]))
+    sums = xp.hstack([sides.dot(X), sides.dot(y), sides.sum(axis=1, keepdims=True)])
+    return xp.append(sums, shares.dot(view.loss(residuals))), is_inside & (shares > 0)
+
+
+def _crossings(
+    X: Array, y: Array, weights: Array | None, view: _View, centre: Array, width: float, point: Array
+) -> tuple[Array]:
+    """The cost, and how many rows outside the band have changed sides."""
+    xp, (X, y, shares) = namespace(X), view.centred(X, y, weights)
+    before, after = _residuals(X, y, centre), _residuals(X, y, point)
+    has_moved = (xp.sign(before) == -xp.sign(after)) & (shares > 0)
+    moved = _at_least(has_moved)
+    crossed = has_moved[moved] & (abs(before[moved]) > width * _leverages(view.whitener, X[moved]))
+    return (xp.array([shares.dot(view.loss(after)), crossed.sum()]),)
+
+
+def _at_least(is_wanted: Array) -> Any:
+    """Just those rows on NumPy, which is quicker. Compiled shapes can't vary, so there it is all of them."""
+    return np.flatnonzero(is_wanted) if isinstance(is_wanted, np.ndarray) else slice(None)
+
+
+def _residuals(X: Array, y: Array, point: Array) -> Any:
     return X.dot(point[1:]) + (point[0] - y[:, 0])
 
 
-def _leverages(frame: Frame, X: np.ndarray) -> np.ndarray:
+def _leverages(whitener: Array, X: Array) -> Array:
     """In proportion to the standard error of each row's hypothesis."""
-    whitened = X.dot(frame.preconditioner.whitener)
-    return np.sqrt(1 + np.einsum("ij,ij->i", whitened, whitened))
-
-
-def _cost(loss: Pinball, residuals: np.ndarray, shares: np.ndarray) -> float:
-    return float(shares.dot(loss(residuals)))
+    xp, whitened = namespace(X), X.dot(whitener)
+    return xp.sqrt(1 + xp.einsum("ij,ij->i", whitened, whitened))

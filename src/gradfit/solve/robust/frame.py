@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradfit.core.task import Recipe, Task
-from gradfit.data.blocks import shifted
 from gradfit.data.rows import Rows
 from gradfit.data.source import Source, Subset
 from gradfit.linalg import Array, typical_deviation, typical_value
@@ -49,9 +48,6 @@ class Frame(NamedTuple):
         basis = np.pad(whitener, ((1, 0), (1, 0)))
         basis[0, 0] = self.intercept
         return basis[:, basis.any(axis=0)]
-
-    def centred(self, X: Array, y: Array) -> tuple[Array, Array]:
-        return shifted(X, self.preconditioner.mean), shifted(y, self.y_centre)
 
     def rows(self, subset: Subset) -> Subset:
         return subset._replace(values=subset.values - np.append(self.preconditioner.mean, self.y_centre))

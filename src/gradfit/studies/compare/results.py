@@ -33,7 +33,6 @@ class Trace(NamedTuple):
     error: np.ndarray
     cost: np.ndarray  # above the least
     excess_risk: np.ndarray  # NaN unless the data is synthetic
-    expected_risk: np.ndarray  # its exact mean, where theory has one
 
 
 class Trial(NamedTuple):
@@ -48,6 +47,7 @@ class Trial(NamedTuple):
     tol: float
     known_rate: float  # by which theory says each step shrinks the error, or NaN
     trace: Trace
+    expected_risk: Any = None  # at the trace's steps, where theory knows the mean of its excess risk
 
 
 @dataclass(frozen=True)
@@ -237,6 +237,9 @@ def _table_row(timing: Timing) -> list[str]:
 
 def _written_timing(timing: Timing) -> dict[str, Any]:
     trials = [{**trial._asdict(), "trace": trial.trace._asdict()} for trial in timing.trials]
+    for trial in trials:
+        if trial["expected_risk"] is None:
+            del trial["expected_risk"]
     return {**{name: getattr(timing, name) for name in _TIMING_KEYS}, "trials": trials}
 
 
@@ -252,8 +255,7 @@ def _read_timing(values: Mapping[str, Any]) -> Timing:
 
 def _read_trial(values: Mapping[str, Any]) -> Trial:
     numbers = {name: _read_number(values[name]) for name in ("error", "tol", "known_rate")}
-    points = {"expected_risk": [None] * len(values["trace"]["steps"]), **values["trace"]}
-    trace = Trace(*(np.array(points[name], int if name == "steps" else float) for name in Trace._fields))
+    trace = Trace(*(np.array(values["trace"][name], int if name == "steps" else float) for name in Trace._fields))
     return Trial(**{**values, **numbers, "trace": trace})
 
 

@@ -141,7 +141,7 @@ class Contestant:
         else:
             typical = last if last.is_cut_off else sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
             path = trace(data, self._seeded(seed), typical, yardstick)
-            path = path._replace(expected_risk=expected_risks(model, yardstick.population, path.steps))
+        risks = expected_risks(model, yardstick.population, path.steps)
         self.learning_rate = model.learning_rate if model else None
         self.precondition = model.precondition if model else self.options.get("precondition")
         trial = Trial(
@@ -154,6 +154,7 @@ class Contestant:
             tol=float(Options.of(self.options).tolerance()),
             known_rate=known_rate(model) if model else math.nan,
             trace=path,
+            expected_risk=risks if np.isfinite(risks).any() else None,
         )
         self.trials.append(trial)
 
@@ -192,7 +193,7 @@ class OutsideSolver(Contestant):
         trial = Trial(seed, "outside", [], 0, math.nan, "failed", tol, math.nan, _NO_TRACE)
         if not self.failure:
             times, found = [run.seconds for run in runs], yardstick.measure(theta.reshape(exact.shape), math.nan)
-            end = Trace(np.zeros(1, int), *np.array([[np.median(times), *found, math.nan]]).T)
+            end = Trace(np.zeros(1, int), *np.array([[np.median(times), *found]]).T)
             status: Ending = "converged" if found[0] <= tol else "inexact"
             trial = trial._replace(seconds=times, error=found[0], status=status, trace=end)
         self.trials.append(trial)
@@ -218,7 +219,7 @@ def trace(data: Placed, options: Mapping[str, Any], run: TimedRun, yardstick: Ya
     steps = np.array(list(points))
     seconds = np.interp(steps[:-1], list(run.clock), list(run.clock.values())) if run.clock else np.empty(0)
     error, cost, excess_risk = np.transpose(list(points.values()))
-    return Trace(steps, np.append(seconds, run.seconds), error, cost, excess_risk, np.nan * steps)
+    return Trace(steps, np.append(seconds, run.seconds), error, cost, excess_risk)
 
 
 def watched_fit(data: Placed, options: Mapping[str, Any], watcher: Watcher | None, run: Any = fit) -> Model | None:

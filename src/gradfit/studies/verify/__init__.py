@@ -166,7 +166,7 @@ def _as_a_regression(source: Given, dtype: Precision | None, is_needed: bool) ->
     try:
         if source.X is None:
             raise ValueError("verify needs X and y, or a cost of your own with its params")
-        rows = _on_host(source.open(revisited=True), dtype)
+        rows = _in_one_dtype(source.open(revisited=True), dtype)
         return rows, ColumnSizes.of(rows)
     except Exception:
         if is_needed:
@@ -174,13 +174,13 @@ def _as_a_regression(source: Given, dtype: Precision | None, is_needed: bool) ->
         return None, None
 
 
-def _on_host(rows: Any, dtype: Precision | None) -> Rows:
-    """As NumPy arrays of one dtype. A sparse matrix stays so only if it is too large to be dense."""
+def _in_one_dtype(rows: Any, dtype: Precision | None) -> Rows:
+    """As arrays of one dtype. Those on a device stay there, and a sparse matrix too large to be dense stays so."""
     if not rows.used:
         raise ValueError("verify needs at least one row of positive weight")
     float_type = checked_dtype(dtype or (np.float32 if rows.precision > EPS else np.float64))
-    stays_sparse = is_sparse(rows.X) and rows.values > MAX_DENSE_VALUES
-    arrays = (rows.X, rows.y, rows.weights) if stays_sparse else rows.block(0, len(rows))
+    stays = isinstance(rows.X, jax.Array) or (is_sparse(rows.X) and rows.values > MAX_DENSE_VALUES)
+    arrays = (rows.X, rows.y, rows.weights) if stays else rows.block(0, len(rows))
     X, y, weights = (None if values is None else values.astype(float_type, copy=False) for values in arrays)
     return Rows(X, y, weights, rows.schema)  # type: ignore[arg-type]
 
@@ -191,10 +191,10 @@ def _data(rows: Rows | None, X: Any, y: Any, dtype: Precision | None, has_own_co
     if rows is None:
         return given if dtype is None else with_floats_as(given, dtype)
     if has_own_cost and isinstance(X, Array) and isinstance(y, Array) and len(rows) == len(y) and dtype is None:
-        return np.asarray(X), np.asarray(y)
+        return (np.asarray(X), np.asarray(y)) if rows.on_host else (X, y)
     is_vector = rows.features == 1 and y is not None and not is_table(X) and np.ndim(X) == 1
     is_matrix = rows.y.shape[1] > 1 or (y is not None and np.ndim(y) == 2)
-    return rows.X[:, 0] if is_vector else rows.X, np.asarray(rows.y if is_matrix else rows.y[:, 0])
+    return rows.X[:, 0] if is_vector else rows.X, rows.y if is_matrix else rows.y[:, 0]
 
 
 def _layout(rows: Rows | None, params: Any, points: Any, intercept: bool, has_own_cost: bool) -> ParameterLayout:

@@ -26,7 +26,7 @@ from gradfit.data.devices import cpu_devices, default_device
 from gradfit.data.residuals import gradient_sums, residuals
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.data.schema import Schema
-from gradfit.linalg import EPS, namespace
+from gradfit.linalg import EPS, Array, namespace
 from gradfit.solve.on_rows import HostProducts, problem_of_rows
 from gradfit.support.checks import read_only, without_a_copy
 from gradfit.support.jax_settings import users_settings
@@ -194,7 +194,7 @@ class ReferenceCost:
     @classmethod
     def of_ours(cls, rows: Rows, loss: Loss, penalty: Penalty, layout: ParameterLayout) -> "ReferenceCost":
         is_large, has_intercept = rows.values > _LARGE_VALUES, bool(layout.intercepts.size)
-        stays = (is_large or is_sparse(rows.X)) and default_device() in cpu_devices()
+        stays = (is_large or is_sparse(rows.X)) and rows.on_host and default_device() in cpu_devices()
         host = HostProducts(rows) if stays else None
         problem = jax.device_put(
             problem_of_rows(rows, penalty, has_intercept, np.float64, host.matrix if host else None)
@@ -207,7 +207,7 @@ class ReferenceCost:
         """Raises unless JAX can differentiate it. Data other than plain floats is compiled in, and so never traced."""
         size = sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(data)) + len(layout.names)
         data = tuple(map(read_only, with_floats_as(data, np.float64)))
-        is_plain = all(type(part) is np.ndarray and part.dtype == np.float64 for part in data)
+        is_plain = all(isinstance(part, Array) and part.dtype == np.float64 for part in data)
         traced: Any = _UsersCost(cost if is_plain else lambda params: cost(params, *data), layout.structure)
         placed, is_large = jax.device_put(data) if is_plain else (), size > _LARGE_VALUES // _BATCHES[0]
         program = jax.make_jaxpr(partial(traced))(np.tile(layout.example, (_BATCHES[is_large], 1)), placed)
@@ -364,15 +364,23 @@ class ByHand:
         )
         theta = np.vstack([first, np.hstack(list(points[:, slopes]))]).astype(rows.y.dtype)
 
-        def block_sums(X: Any, y: np.ndarray, weights: np.ndarray | None) -> tuple[Any, ...]:
-            return gradient_sums(residuals(theta, X, np.tile(y, len(points)) if with_y else 0), X, weights)
-
-        sums = block_sums(rows.X, np.asarray(rows.y), rows.weights) if is_sparse(rows.X) else fold(rows, block_sums)  # type: ignore[arg-type]
+        arguments = (theta, theta.dtype.type(with_y))
+        sums = (
+            _textbook_sums(rows.X, rows.y, rows.weights, *arguments)
+            if is_sparse(rows.X)
+            else fold(rows, _textbook_sums, *arguments)
+        )
         gradient = np.stack(np.hsplit(np.vstack(sums) / rows.weight + self.penalty.gradient(theta), len(points)))
         flat = np.zeros(points.shape)
         flat[:, slopes] = gradient[:, 1:]
         flat[:, intercepts] = gradient[:, 0, : intercepts.size]
         return flat
+
+
+def _textbook_sums(X: Any, y: Any, weights: Any, theta: Any, share_of_y: Any) -> tuple[Any, ...]:
+    return gradient_sums(
+        residuals(theta, X, share_of_y * namespace(y).tile(y, theta.shape[1] // y.shape[1])), X, weights
+    )
 
 
 def eps_of(dtype: np.dtype) -> float:
