@@ -85,13 +85,15 @@ def stretches(
     recipe: Recipe, task: Task, longest: int = 2**30, pauses: Sequence[int] = (), resume: Checkpoint | None = None
 ) -> Iterator[tuple[State, Result]]:
     """The state and the result so far, every so often. A compiled loop can't be interrupted, so stretches are short."""
-    is_placed = task.pool and getattr(task.pool.rows.y, "committed", False)  # then the state must lie there too
     task = jax.tree.map(lambda values: jax.device_put(values) if np.size(values) > _PLACED_VALUES else values, task)
     if resume:
         state, result = resumed(recipe, task, resume.state)
         yield state, result
     else:
-        state = start(recipe, task if recipe.chooses_rate or is_placed else task._replace(pool=None))  # to compile once
+        state = start(recipe, task if recipe.chooses_rate else task._replace(pool=None))  # so it compiles once
+        y = task.pool and task.pool.rows.y
+        if isinstance(y, jax.Array) and y.committed and len(y.devices()) == 1:
+            state = jax.device_put(state, *y.devices())  # as it will be after a stretch, or that would compile again
     work = math.prod(task.problem.X.shape) * state.step.size + _STEP_OVERHEAD
     length = 1.0 if task.pool else max(_FIRST_STRETCH_WORK / work, 1)
     while (np.asarray(state.verdict.status) == RUNNING).any():
