@@ -17,7 +17,7 @@ from gradfit.core.losses import LossName
 from gradfit.core.methods import METHODS, DescentName
 from gradfit.core.task import StopName
 from gradfit.data.given import Missing
-from gradfit.data.tables.arguments import READING_OPTIONS
+from gradfit.data.tables.arguments import READING_OPTIONS, DecimalMark
 from gradfit.linalg.preconditioner import PreconditionName
 from gradfit.methods.batches import CountName, SamplingName
 from gradfit.model.summary import RobustKind
@@ -156,7 +156,7 @@ def test_the_command_has_each_option_with_its_choices_and_its_default():
     assert flags.keys() == DEFAULTS.keys() - {"history", "resume"}  # --plot sets one; no file can resume
     assert all(flag.default in (None, DEFAULTS[name]) for name, flag in flags.items())
     literals = {"loss": LossName, "precondition": PreconditionName, "stop": StopName, "missing": Missing}
-    literals |= {"count": CountName, "sampling": SamplingName}
+    literals |= {"count": CountName, "sampling": SamplingName, "decimal": DecimalMark}
     literals["dtype"] = get_args(Precision)[0]
     choices = {name: tuple(flag.choices) for name, flag in flags.items() if flag.choices}
     assert choices == {name: get_args(literal) for name, literal in literals.items()}

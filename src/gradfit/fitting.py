@@ -13,6 +13,7 @@ from gradfit.core.methods import Optimizer, Schedule
 from gradfit.core.task import StopName
 from gradfit.data.devices import Device
 from gradfit.data.given import Columns, DataLike, Missing, ValidationLike
+from gradfit.data.tables import DecimalMark, Lines
 from gradfit.job import opened
 from gradfit.linalg.preconditioner import PreconditionName
 from gradfit.messages import outcome, reported
@@ -127,6 +128,8 @@ def fit(
     na: Columns | None = None,
     encoding: str | None = None,
     sheet: str | int | None = None,
+    lines: Lines | None = None,
+    decimal: DecimalMark | None = None,
     device: Device | None = None,
     dtype: Precision = "float64",
     distributed: bool = False,
@@ -166,10 +169,13 @@ def fit(
         history: whether to keep the path, or how many of its points.
         progress: whether to show a bar on stderr. Left out, a slow fit shows one on a terminal.
         target, features: the columns of a table to predict, and to predict from.
-        missing: whether to "drop" incomplete rows or "raise". Tables drop them, and arrays raise.
+        missing: whether to "drop" incomplete rows or "raise". Tables drop them, and arrays raise. With "level", a
+            text column's missing cells are the level NA.
         categorical, exclude: the columns of a table to take as levels, and to leave out.
         na: the words that mark a missing cell, in place of the usual ones.
         encoding, sheet: of a text file that isn't UTF-8, and of a workbook.
+        lines: (first, last) of a text file or a sheet, counted from 1 and with the header. None leaves an end open.
+        decimal: the decimal mark, "," or ".", where a table leaves a doubt.
         device: where to work. Left out, where the data lies.
         dtype: of the descent and of theta.
         distributed: whether to fit the rows of every process together.

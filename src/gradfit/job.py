@@ -209,7 +209,9 @@ def _open_validation(options: Options) -> Rows | Compressed:
     rows = replace(rows, missing=options.missing, intercept=options.intercept)
     if rows.is_table:
         target = options.target if rows.y is None else None
-        rows = replace(rows, features=options.features, target=target, reading=Reading.of(vars(options)))
+        rows = replace(
+            rows, features=options.features, target=target, reading=Reading.of(vars(options))._replace(lines=None)
+        )
         if rows.weights is None and np.isscalar(options.weights):
             rows = replace(rows, weights=options.weights)
     try:

@@ -12,6 +12,7 @@ from gradfit.core.methods import METHODS, DescentName, Method, Optimizer, UsersO
 from gradfit.core.task import StopName
 from gradfit.data.devices import Device
 from gradfit.data.given import Columns, Missing
+from gradfit.data.tables import DecimalMark, Lines
 from gradfit.linalg.preconditioner import PreconditionName
 from gradfit.methods.batches import CountName, SamplingName
 from gradfit.methods.proximal import PROXIMAL_METHODS
@@ -54,6 +55,8 @@ class Options(Spec, Controls):
     na: Columns | None = None
     encoding: str | None = None
     sheet: str | int | None = None
+    lines: Lines | None = None
+    decimal: DecimalMark | None = None
     device: Device | None = None
     distributed: bool = False
 

@@ -145,7 +145,7 @@ FAULTS = {
     ),
     "line 2, column 'b': '1,234' may have a thousands separator or a decimal mark": "b\tprice\n1,234\t5\n2,345\t6\n",
     "column 'price' is text": table(header=["size", "price", "age", "region"]),
-    "line 42: 'Source: a survey' doesn't have the table's 4 cells": CLEAN + "Source: a survey\n",
+    "line 42: '17.5' doesn't have the table's 4 cells": CLEAN + "17.5\n",
     "'Total', is a row of totals": CLEAN + ",Total,300,50000\n",
     "line 42 holds the sums of the rows above": CLEAN + f"{X[:, 0].sum()},EU,{X[:, 3].sum()},{Y.sum():.0f}\n",
     "line 37: .* 4 cells but 5": changed(35, 3, "1,2"),
@@ -196,7 +196,9 @@ def test_dates_count_days(write, form):
     days = np.r_[np.full(30, 19724), 19730:19740]  # only the last rows tell the day from the month
     rows = [[day.strftime(form), "1"] for day in days.astype("M8[D]").tolist()]
     got = read(write(table(header=["day", "y"], rows=[*rows, ["NA", "1"]])))
-    assert (got.schema.features, got.X[:, 0].tolist()) == ((Column("day", "date"),), days.tolist())
+    is_day_first = {"%d/%m/%Y": True, "%m/%d/%y %I:%M %p": False, "%d.%m.%Y": True}.get(form)
+    assert got.schema.features == (Column("day", "date", is_day_first=is_day_first),)
+    assert got.X[:, 0].tolist() == days.tolist()
 
 
 def test_doubtful_dates_are_refused(write):

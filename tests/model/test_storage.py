@@ -56,13 +56,18 @@ def test_a_version_2_file_still_opens():
     np.testing.assert_allclose(model.predict(LEVELS, interval=0.9), fresh.predict(LEVELS, interval=0.9), rtol=1e-12)
 
 
+def test_a_version_3_file_still_opens_and_knows_how_its_table_was_read():
+    new = pd.DataFrame({"day": ["03/02/2024"], "size": ["1.150"], "pool": [None]})
+    np.testing.assert_allclose(gradfit.load(HERE / "version-3.json").predict(new), [34 + 2 * 1150 + 5])
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (lambda text: text[:-20], "damaged"),
         (lambda text: "", "damaged"),
         (lambda text: text.replace('"rows": 99', '"rows": 98'), "checksum"),
-        (lambda text: text.replace('"version": 2', '"version": 3'), "upgrade gradfit"),
+        (lambda text: text.replace('"version": 3', '"version": 4'), "upgrade gradfit"),
         (lambda text: "[1, 2]", "not a gradfit model"),
     ],
 )

@@ -14,7 +14,8 @@ from typing import Any
 
 from gradfit.support.output import drafting, writable
 
-TABLE_OPTIONS = ("target", "features", "weights", "missing", "categorical", "exclude", "na", "encoding", "sheet")
+FILE_OPTIONS = ("encoding", "sheet", "lines", "decimal")
+TABLE_OPTIONS = ("target", "features", "weights", "missing", "categorical", "exclude", "na", *FILE_OPTIONS)
 
 
 def add_table_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +25,7 @@ def add_table_arguments(parser: argparse.ArgumentParser) -> None:
         "--features", metavar="NAME", nargs="+", help="the columns to use, with spaces between (default: all others)"
     )
     group.add_argument("--weights", metavar="NAME", help="a column of row weights")
-    group.add_argument("--missing", choices=["drop", "raise"], help="what an empty cell does (default: drop)")
+    group.add_argument("--missing", choices=["drop", "level", "raise"], help="what an empty cell does (default: drop)")
     group.add_argument("--categorical", metavar="NAME", nargs="+", help="columns to take as levels, whatever they hold")
     group.add_argument("--exclude", metavar="NAME", nargs="+", help="columns to leave out")
     group.add_argument(
@@ -36,6 +37,13 @@ def add_table_arguments(parser: argparse.ArgumentParser) -> None:
 def add_file_arguments(group: Any) -> None:
     group.add_argument("--encoding", metavar="NAME", help="of text that isn't UTF-8, such as cp1252 or utf-16")
     group.add_argument("--sheet", metavar="NAME", help="of a workbook that has several")
+    group.add_argument("--lines", type=_lines, metavar="FIRST:LAST", help="that are the table, with its header")
+    group.add_argument("--decimal", choices=[",", "."], metavar="MARK", help="a comma or a point, if there is doubt")
+
+
+def _lines(text: str) -> tuple[int | None, int | None]:
+    first, last = (int(end) if end else None for end in text.split(":"))
+    return first, last
 
 
 def given(arguments: argparse.Namespace, names: Collection[str]) -> dict[str, Any]:

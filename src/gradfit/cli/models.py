@@ -11,6 +11,7 @@ from typing import Any
 
 import gradfit
 from gradfit.cli.arguments import (
+    FILE_OPTIONS,
     add_file_arguments,
     add_table_arguments,
     check_outputs,
@@ -233,10 +234,9 @@ def run_predict(arguments: argparse.Namespace) -> int:
     from gradfit.data.tables import Reading, read_as_written
 
     check_outputs([arguments.output], [arguments.model, *arguments.files])
-    model, missing, options = gradfit.load(arguments.model), 0, given(arguments, ("unseen", "encoding", "sheet"))
-    # With a word in front, a spreadsheet can't take a user's column name for a formula.
+    model, missing, options = gradfit.load(arguments.model), 0, given(arguments, ("unseen", *FILE_OPTIONS))
     kinds = ["predicted"] if arguments.interval is None else ["predicted", "lower", "upper"]
-    header = [f"{kind}_{printable(target)}" for kind in kinds for target in model.targets]
+    header = [for_a_spreadsheet(f"{kind}_{target}") for kind in kinds for target in model.targets]
     row, ids = ",".join(["%r"] * len(header)) + "\n", None
     if arguments.id is not None:
         ids = read_as_written(arguments.files, arguments.id, model.schema or Schema((), ()), Reading.of(options))

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import jax
 from numpy.typing import ArrayLike
@@ -16,13 +16,25 @@ from gradfit.data.rows import Rows, as_rows, is_sparse
 from gradfit.data.schema import Column, Schema
 from gradfit.data.streams import Stream
 from gradfit.data.synthetic_data import Synthetic
-from gradfit.data.tables import USUAL_READING, Reading, Table, holds_numbers, is_series, is_table, label, separate_names
+from gradfit.data.tables import (
+    READING_OPTIONS,
+    USUAL_READING,
+    DecimalMark,
+    Lines,
+    Reading,
+    Table,
+    holds_numbers,
+    is_series,
+    is_table,
+    label,
+    separate_names,
+)
 from gradfit.linalg import Value
 from gradfit.support.checks import check_choice, lists_its_options
 from gradfit.support.jax_settings import in_users_settings, own_settings
 
 Columns: TypeAlias = str | int | Sequence[str | int]
-Missing: TypeAlias = Literal["drop", "raise"]
+Missing: TypeAlias = Literal["drop", "level", "raise"]
 Data: TypeAlias = Rows | Stream | Compressed
 DataLike: TypeAlias = ArrayLike | os.PathLike[str] | Iterable[Any] | Compressed | Rows  # what a user may pass as X
 ValidationLike: TypeAlias = tuple[Any, ...] | DataLike
@@ -45,7 +57,7 @@ class Given:
 
     def open(self, revisited: bool = False, may_arrive: bool = False, may_reread: bool = False) -> Data:
         """`revisited` asks for rows in memory. With `may_arrive` or `may_reread`, many rows stay a stream."""
-        check_choice("missing", self.missing, (None, "drop", "raise"))
+        check_choice("missing", self.missing, (None, *get_args(Missing)))
         if isinstance(self.X, Rows):  # checked and named by the estimator
             return replace(self.X, device=self.device)
         if isinstance(self.X, Compressed):
@@ -58,7 +70,7 @@ class Given:
         elif self.y is not None:
             self._refuse("arrays", "target", "features")
             if self.reading != USUAL_READING:
-                raise ValueError("categorical, exclude, na, encoding and sheet apply only to tables, not to arrays")
+                raise ValueError(f"{', '.join(READING_OPTIONS)} apply only to tables, not to arrays")
             return self._array_rows()
         elif hasattr(self.X, "shape") or is_sparse(self.X) or not isinstance(self.X, Iterable):
             raise ValueError("y is missing: X alone must be a file, a data frame, (X, y) chunks or compressed data")
@@ -92,19 +104,14 @@ class Given:
 
     def _table_rows(self) -> Iterator[Rows]:
         source = self.X.to_frame(label(self.X.name) or "x1") if is_series(self.X) else self.X
-        target, features, reading = self.target, self.features, self.reading
+        target, features, reading, missing = self.target, self.features, self.reading, self.missing or "drop"
         if self.like is not None:
             target, features = self.like.targets if self.y is None else None, [each.name for each in self.like.features]
             levels = tuple(column.name for column in self.like.features if column.kind == "text")
-            reading = reading._replace(categorical=levels, exclude=(), na=self.like.na)
+            reading = reading._replace(categorical=levels, exclude=()).for_model(self.like)
+            missing = "level" if any(column.missing_is_level for column in self.like.features) else missing
         table = Table(
-            source,
-            y=self.y,
-            target=target,
-            features=features,
-            weights=self.weights,
-            missing=self.missing or "drop",
-            reading=reading,
+            source, y=self.y, target=target, features=features, weights=self.weights, missing=missing, reading=reading
         )
         for X, y, weights, schema, omissions, precision in table:
             weights = None if weights is None else weights.reshape(-1, 1)
@@ -177,6 +184,8 @@ def compress(
     na: Columns | None = None,
     encoding: str | None = None,
     sheet: str | int | None = None,
+    lines: Lines | None = None,
+    decimal: DecimalMark | None = None,
     progress: bool | None = None,
 ) -> Compressed:
     """Reduce rows to a few that have the same squared-loss cost at every θ. `a + b` merges; `fit(a)` fits.

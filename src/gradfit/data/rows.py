@@ -210,7 +210,7 @@ def as_rows(X: Any, y: Any, weights: Any, missing: str | None, device: Any = Non
     place: Any = partial(placed_like, X) if isinstance(X, jax.Array) else np.asarray
     y, weights = place(y), None if weights is None else place(weights)
     rows = Rows(X, y, weights, device=device, first_row=first_row)
-    if missing == "drop":
+    if missing in ("drop", "level"):
         rows = _without_missing(rows)
     if rows.weights is not None and not (rows.weighting.least >= 0 and math.isfinite(rows.weight)):
         values = np.asarray(rows.weights)[:, 0]

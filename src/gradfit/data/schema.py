@@ -13,6 +13,7 @@ from gradfit.errors import MAX_COLUMNS, MAX_LEVELS
 from gradfit.support.output import counted
 
 NO_TERMS = "no feature is left to fit: each text column has only one level in the rows that are used"
+IN_A_FIT = ". To go on, "  # begins advice that only a fit can take
 EXACT = float(np.finfo(np.float64).eps)  # the relative rounding of float64
 
 
@@ -38,6 +39,8 @@ class Column(NamedTuple):
     keeps_first: bool = False  # the first level has an indicator too, in place of an intercept
     order: tuple[str, ...] = ()  # as the user's type declares it
     notation: Notation = Notation()
+    is_day_first: bool | None = None  # in its dates, if they aren't ISO's
+    missing_is_level: bool = False
 
     def in_order(self, levels: Iterable[str]) -> tuple[str, ...]:
         """As declared; otherwise numbers by size, and then words by their letters."""
@@ -66,6 +69,7 @@ class Schema:
     features: tuple[Column, ...]
     targets: tuple[str, ...]
     na: tuple[str, ...] | None = None  # the words for a missing cell, if they aren't the usual ones
+    decimal: str | None = None  # the mark, if it was given or the table showed it
 
     @classmethod
     def unnamed(cls, features: int, targets: int) -> "Schema":
@@ -82,7 +86,8 @@ class Schema:
             column._replace(levels=tuple(column.levels), order=tuple(column.order), notation=Notation(*column.notation))
             for column in (Column(*fields) for fields in saved["features"])
         )
-        return cls(features, tuple(saved["targets"]), None if saved.get("na") is None else tuple(saved["na"]))
+        na = None if saved.get("na") is None else tuple(saved["na"])
+        return cls(features, tuple(saved["targets"]), na, saved.get("decimal"))
 
     @property
     def terms(self) -> list[str]:
@@ -185,7 +190,7 @@ class Omissions:
     rows: int = 0
     cells: Mapping[str, int] = field(default_factory=dict)  # column → its missing cells
     columns: Mapping[str, str] = field(default_factory=dict)  # column → why it was left out
-    readings: Sequence[str] = ()  # a sentence for each column whose numbers weren't plain
+    readings: Sequence[str] = ()  # a sentence for each column whose numbers weren't plain, and for lines skipped
 
     def __add__(self, other: "Omissions") -> "Omissions":
         cells = Counter(self.cells) + Counter(other.cells)

@@ -15,7 +15,17 @@ from gradfit.data.devices import placed_like
 from gradfit.data.given import DataLike, Given
 from gradfit.data.other_rows import r_squared
 from gradfit.data.rows import as_numbers
-from gradfit.data.tables import Reading, Unseen, for_prediction, is_series, is_table, read_features
+from gradfit.data.tables import (
+    DecimalMark,
+    Lines,
+    Reading,
+    Unseen,
+    for_prediction,
+    is_series,
+    is_table,
+    read_features,
+    without_advice_for_a_fit,
+)
 from gradfit.linalg import as_columns
 from gradfit.linalg.matrices import Narrower
 from gradfit.model import storage
@@ -27,10 +37,15 @@ from gradfit.support.jax_settings import own_settings
 from gradfit.support.programs import compiled
 
 
-class PredictOptions(TypedDict, total=False):
-    unseen: Unseen
+class FileOptions(TypedDict, total=False):
     encoding: str | None
     sheet: str | int | None
+    lines: Lines | None
+    decimal: DecimalMark | None
+
+
+class PredictOptions(FileOptions, total=False):
+    unseen: Unseen
 
 
 class Prediction(NamedTuple):
@@ -75,8 +90,8 @@ class Model(Fitted):
         Args:
             X: an array, a sparse matrix, a table or a series.
             interval: a level such as 0.95, to get `(value, lower, upper)` for a new observation of weight 1.
-            options: `unseen="nan"` predicts NaN for a level that the model lacks, in place of an error. `encoding`
-                and `sheet` are as for `fit`.
+            options: `unseen="nan"` predicts NaN for a level that the model lacks, in place of an error. `encoding`,
+                `sheet`, `lines` and `decimal` are as for `fit`.
         """
         if interval is None:
             parts = list(self.predict_in_batches(X, **options))
@@ -120,21 +135,16 @@ class Model(Fitted):
             batch = next(batches, None)
 
     def score(
-        self,
-        X: DataLike,
-        y: ArrayLike | None = None,
-        weights: ArrayLike | None = None,
-        *,
-        encoding: str | None = None,
-        sheet: str | int | None = None,
+        self, X: DataLike, y: ArrayLike | None = None, weights: ArrayLike | None = None, **options: Unpack[FileOptions]
     ) -> Any:
         """R² on other rows, about their own mean, shaped as `intercept`.
 
         Args:
             All are as for `fit`. A table needs the model's columns, and its incomplete rows are left out.
         """
-        source = Given(X, y, weights, reading=Reading.of({"encoding": encoding, "sheet": sheet}), like=self.schema)
-        with own_settings():
+        check_names(options, FileOptions.__annotations__)
+        source = Given(X, y, weights, reading=Reading.of(options), like=self.schema)
+        with own_settings(), without_advice_for_a_fit():
             return self._as_theta(r_squared(as_columns(self.theta), self.schema, source.open())[None])[0]
 
     def save(self, path: str | os.PathLike[str]) -> None:

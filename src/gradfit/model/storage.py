@@ -1,4 +1,4 @@
-"""The model file: JSON with a format version and a checksum. docs/api.md describes it.
+"""The model file: JSON with a format version and a checksum. docs/reference.md describes it.
 
 Other results become JSON by way of `for_json` too.
 """
@@ -19,7 +19,7 @@ from gradfit.errors import MAX_SAVED_COLUMNS
 from gradfit.model.evidence import Quality, Saved, Uncertainty
 from gradfit.support.output import replacing
 
-_FORMAT, _VERSION = "gradfit-model", 2
+_FORMAT, _VERSION = "gradfit-model", 3
 _OPTIONAL = ("precondition", "learning_rate", "momentum", "is_compressed", "batch_size", "best_step", "scale")
 
 

@@ -12,7 +12,7 @@ from gradfit.core.history import History
 from gradfit.data.compressed import Compressed, compress_chunk
 from gradfit.data.given import DataLike, Given
 from gradfit.data.rows import Rows
-from gradfit.data.tables import Reading, is_series, is_table
+from gradfit.data.tables import Reading, is_series, is_table, without_advice_for_a_fit
 from gradfit.linalg import Array, as_columns
 from gradfit.model import Model
 from gradfit.plot.canvas import BLUE, RED, Figure, blew_up, finish, legend
@@ -158,6 +158,7 @@ def _scatter(ax: Axes, x: np.ndarray, y: np.ndarray, data: PlotData) -> None:
 
 
 @own_settings()
+@without_advice_for_a_fit()
 def read(model: Model, X: Any, y: Any, weights: Any, basis: np.ndarray | None = None) -> PlotData:
     """A uniform sample of the rows. With a basis for the slopes, all of them are also compressed in it."""
     if model.schema and is_series(X) and len(model.schema.features) == 1:

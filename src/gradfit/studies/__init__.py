@@ -9,6 +9,7 @@ from gradfit.core.methods import Optimizer, Schedule
 from gradfit.core.task import StopName
 from gradfit.data.devices import Device
 from gradfit.data.given import Columns, Missing, ValidationLike
+from gradfit.data.tables import DecimalMark, Lines
 from gradfit.linalg.preconditioner import PreconditionName
 from gradfit.methods.batches import CountName, SamplingName
 from gradfit.model import Model
@@ -52,6 +53,8 @@ class FitOptions(TypedDict, total=False):
     na: Columns | None
     encoding: str | None
     sheet: str | int | None
+    lines: Lines | None
+    decimal: DecimalMark | None
     device: Device | None
     dtype: Precision
     distributed: bool

@@ -17,9 +17,9 @@ def printable(text: str) -> str:
 
 
 def for_a_spreadsheet(text: str) -> str:
-    """With an apostrophe before whatever would run as a formula."""
+    """With an apostrophe before whatever would run as a formula, also in a spreadsheet that splits at semicolons."""
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[-+]?\d+(\.\d+)?", text)
-    return printable(f"'{text}" if is_formula else text)
+    return re.sub(r';(?=[\s"]*[-=+@])', ";'", printable(f"'{text}" if is_formula else text))
 
 
 def number(value: float, digits: int) -> str:

@@ -6,6 +6,8 @@ The rest of gradfit uses only the names below. Start at table.py; frames.py and 
 from gradfit.data.tables.arguments import (
     READING_OPTIONS,
     USUAL_READING,
+    DecimalMark,
+    Lines,
     Reading,
     as_names,
     for_prediction,
@@ -15,11 +17,13 @@ from gradfit.data.tables.arguments import (
     separate_names,
 )
 from gradfit.data.tables.cells import label
-from gradfit.data.tables.table import Table, Unseen, read_as_written, read_features
+from gradfit.data.tables.table import Table, Unseen, read_as_written, read_features, without_advice_for_a_fit
 
 __all__ = [
     "READING_OPTIONS",
     "USUAL_READING",
+    "DecimalMark",
+    "Lines",
     "Reading",
     "Table",
     "Unseen",
@@ -32,4 +36,5 @@ __all__ = [
     "read_as_written",
     "read_features",
     "separate_names",
+    "without_advice_for_a_fit",
 ]

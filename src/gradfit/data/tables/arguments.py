@@ -6,14 +6,16 @@ It is all of the reader that a fit of plain arrays calls.
 import codecs
 import sys
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from gradfit.data.schema import Schema, pandas_index
 from gradfit.data.tables.cells import MISSING, label
 
-READING_OPTIONS = ("categorical", "exclude", "na", "encoding", "sheet")
+READING_OPTIONS = ("categorical", "exclude", "na", "encoding", "sheet", "lines", "decimal")
+Lines: TypeAlias = tuple[int | None, int | None]
+DecimalMark: TypeAlias = Literal[",", "."]
 
 
 class Reading(NamedTuple):
@@ -22,10 +24,17 @@ class Reading(NamedTuple):
     na: tuple[str, ...] | None = None  # None for the usual words
     encoding: str | None = None
     sheet: str | int | None = None
+    lines: Lines | None = None
+    decimal: str | None = None
+    model: Schema | None = None  # whose table settles what a new one leaves in doubt
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Reading":
-        categorical, exclude, na, encoding, sheet = (arguments.get(name) for name in READING_OPTIONS)
+        categorical, exclude, na, encoding, sheet, lines, decimal = (arguments.get(name) for name in READING_OPTIONS)
+        if decimal not in (None, ",", "."):
+            raise ValueError(f"decimal must be ',' or '.', not {decimal!r}")
+        if lines is not None and not _are_lines(lines):
+            raise ValueError(f"lines must be (first, last), each counted from 1 or None; not {lines!r}")
         if encoding is not None:
             try:
                 "".encode(codecs.lookup(encoding).name)  # which also refuses codecs that aren't for text
@@ -37,7 +46,17 @@ class Reading(NamedTuple):
             na=None if na is None else tuple(as_names(na) or ()),
             encoding=encoding,
             sheet=sheet,
+            lines=lines and tuple(lines),
+            decimal=decimal,
         )
+
+    def for_model(self, schema: Schema) -> "Reading":
+        return self._replace(na=schema.na, model=schema)
+
+    def has_decimal_commas(self, shown: bool | None = None) -> bool | None:
+        """By the user's word, or else as the file shows, or else as in the model's table. None if nothing tells."""
+        mark = self.decimal or (None if shown is not None else self.model and self.model.decimal)
+        return mark == "," if mark else shown
 
     @property
     def missing_words(self) -> tuple[str, ...]:
@@ -45,6 +64,11 @@ class Reading(NamedTuple):
 
 
 USUAL_READING = Reading()
+
+
+def _are_lines(lines: Any) -> bool:
+    ends = [end for end in lines if end is not None] if isinstance(lines, tuple | list) and len(lines) == 2 else [0]
+    return all(isinstance(end, int | np.integer) and end > 0 for end in ends) and ends == sorted(ends)
 
 
 def as_names(given: Any) -> list[str] | None:

@@ -19,6 +19,9 @@ MISSING = (  # as spelt here in a column of text, and in any case in one of numb
     *("NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NULL", "null", "?", ".", ".."),
     *("#N/A", "#DIV/0!", "#VALUE!", "#NUM!", "#REF!", "#NAME?", "#NULL!"),
 )
+DOUBTFUL = (
+    "may have a thousands separator or a decimal mark, and the table doesn't show which; set decimal to ',' or '.'"
+)
 TRUTHS = {"false": 0.0, "true": 1.0}
 ISO = "%Y-%m-%d"
 DATE_FORMS = (
@@ -57,6 +60,7 @@ class Chunk(NamedTuple):
     cells: Callable[[int], Cells]  # by the column's position
     place: Callable[[int], str]  # of a row, for messages
     stored: Callable[[int], Iterable[Any]]  # a column's cells before any rounding; slow
+    way_out: str = ""  # advice for a row that isn't data
 
 
 class Reader(Protocol):
@@ -66,6 +70,8 @@ class Reader(Protocol):
     header: list[str] | None
     width: int
     index: Collection[int]  # the columns that only label the rows
+    decimal_comma: bool | None  # as far as it has been read
+    notes: Collection[str] = ()  # on lines that were skipped
 
     def chunks(self, kinds: Mapping[int, str]) -> Iterator[Chunk]:
         """Only these columns will be asked for. Knowing their kinds may speed reading."""
@@ -169,6 +175,11 @@ def shown_number(text: str, notation: Notation, decimal_comma: bool | None, may_
             return None  # in this file that mark is the decimal one
         return number(digits.replace(notation.thousands, "").replace(",", "."))
     return number(digits, decimal_comma or (notation.thousands == "." and "," in digits))
+
+
+def is_day_first(form: str) -> bool | None:
+    """None if the form has no day, names the month, or begins with the year."""
+    return {"%d%m": True, "%m%d": False}.get(form[:2] + form[3:5])
 
 
 def is_doubtful(text: str) -> bool:

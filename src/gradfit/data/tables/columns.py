@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from gradfit.data.schema import EXACT, Column, Omissions
+from gradfit.data.schema import EXACT, IN_A_FIT, Column, Omissions
 from gradfit.data.tables.arguments import Reading, is_frame, is_path
 from gradfit.data.tables.cells import (
     BATCH_VALUES,
+    DOUBTFUL,
     Cells,
     Chunk,
     Parts,
@@ -32,28 +33,41 @@ from gradfit.data.tables.text import TextFile
 from gradfit.errors import CROWDED, are_crowded
 
 _LISTED_NAMES = 50  # a message that listed more would bury its point
-WAYS_PAST = "To take a feature as levels, name it in categorical; to leave it out, in exclude"
+WAYS_PAST = "name the column in categorical to take it as levels, or in exclude to leave it out"
+MISSING_LEVEL = "NA"
+_PARQUET = (".parquet", ".pq")
 _HEAD_ROWS = 100  # which stand for all in telling a row of sums from chance
 _LEAST_TERMS = 6  # a sum of fewer may be chance
 _SUM_ROUNDING = 1e-3  # cells are saved as they are shown
 
 
-def open_readers(source: Any, names: Collection[str], reading: Reading) -> Iterator[Reader]:
-    """Each file in turn, or the frame. `names` are expected in a header, which helps to find it."""
-    if is_frame(source):
-        yield FrameReader(source)
-        return
-    paths = [os.path.expanduser(os.fsdecode(path)) for path in ([source] if is_path(source) else source)]
-    for path in paths:
-        if not os.path.isfile(path):  # a pipe too: a file is read more than once
-            raise ValueError(f"{path} is not a regular file" if os.path.exists(path) else f"no such file: {path}")
-    for path in paths:
-        if path.lower().endswith((".parquet", ".pq")):
-            yield ParquetFile(path)
+def open_readers(source: Any, names: Collection[str], reading: Reading, first: int = 0) -> Iterator[Reader]:
+    """Each file in turn from the `first`, or the frame. `names` are expected in a header, which helps to find it."""
+    given = [] if is_frame(source) else [source] if is_path(source) else source
+    paths = [path for each in given for path in _files(os.path.expanduser(os.fsdecode(each)))]
+    if reading.lines and (not paths or any(path.lower().endswith((*_PARQUET, ".npy")) for path in paths)):
+        raise ValueError("lines applies only to text files and workbooks")
+    if is_frame(source) and not first:
+        yield FrameReader(source, decimal_comma=reading.has_decimal_commas())
+    for path in paths[first:]:
+        if path.lower().endswith(_PARQUET):
+            yield ParquetFile(path, reading.has_decimal_commas())
         elif path.lower().endswith(".npy"):
             yield NpyFile(path)
         else:
             yield TextFile(path, names, reading, one_of_many=len(paths) > 2)
+
+
+def _files(path: str) -> list[str]:
+    """A folder stands for its Parquet files, as Spark writes them. A pipe won't do: a file is read more than once."""
+    if os.path.isfile(path):
+        return [path]
+    if not os.path.isdir(path):
+        raise ValueError(f"{path} is not a regular file" if os.path.exists(path) else f"no such file: {path}")
+    parts = [os.path.join(path, name) for name in sorted(os.listdir(path)) if not name.startswith(("_", "."))]
+    if not parts or not all(os.path.isfile(part) and part.lower().endswith(_PARQUET) for part in parts):
+        raise ValueError(f"{path} is not a regular file, nor a folder of nothing but Parquet files; list the files")
+    return parts
 
 
 def column_names(reader: Reader) -> list[str]:
@@ -116,7 +130,7 @@ class IntegerWatch:
     def refuse_crowded(self) -> None:
         for name, integers in self._integers.items():
             if len(integers) > 1 and are_crowded(*self._ends[name]):
-                raise ValueError(f"column {name!r} {CROWDED}, or name it in exclude")
+                raise ValueError(f"column {name!r} {CROWDED}{IN_A_FIT}name it in exclude")
 
 
 def read_columns(
@@ -132,7 +146,7 @@ def read_columns(
     A fit passes a `watch`. Without one the rows are for a prediction, and their numbers may lack the column's unit.
     """
     found = dict(zip(locate((column.name for column in columns), names, reader), columns, strict=True))
-    kinds = {at: "text" if any(column.notation) else column.kind for at, column in found.items()}
+    kinds = {at: "shown" if any(column.notation) else column.kind for at, column in found.items()}
     for chunk in reader.chunks(kinds or {0: "text"}):
         if not chunk.rows:
             continue
@@ -178,6 +192,9 @@ def _parsed(
             found = shown_number(label(text), column.notation, cells.decimal_comma, may_lack_unit)
         else:
             found = number(text, cells.decimal_comma)
+        if found is None and not date_form and cells.decimal_comma is not None:  # the other mark parts thousands
+            notation = column.notation._replace(thousands="." if cells.decimal_comma else ",")
+            found = shown_number(label(text), notation, cells.decimal_comma, may_lack_unit)
         return math.nan if found is None and label(text).lower() in missing else found
 
     values = [*map(parse, cells.labels)]
@@ -186,14 +203,16 @@ def _parsed(
     faulty = np.array([value is None for value in values])[cells.codes]
     text = label(cells.labels[cells.codes[np.argmax(faulty)]])[:60]
     if date_form:
-        problem = "is not a date like the others; use YYYY-MM-DD"
+        problem = "is not a date like the others"
     elif is_doubtful(text) and (shown_parts(text) or ())[::2] == column.notation[:2]:
-        problem = "may have a thousands separator or a decimal mark, and the file doesn't show which; remove the first"
+        problem = DOUBTFUL
     elif shown_parts(text):
-        problem = "is not written like the column's other numbers; use one unit, thousands separator and decimal mark"
+        problem = "is not written like the column's other numbers, in its unit, thousands separator or decimal mark"
     else:
-        problem = "is not a number; correct it, delete the row if it isn't data, or list the word in na"
-    raise refuse(chunk, faulty, column.name, f"{text!r} {problem}. {WAYS_PAST}")
+        problem = "is not a number"
+    raise refuse(
+        chunk, faulty, column.name, f"{text!r} {problem}{chunk.way_out}{IN_A_FIT}list it in na, or {WAYS_PAST}"
+    )
 
 
 def as_levels(cells: Cells, column: Column, missing_words: Collection[str]) -> TextCells:
@@ -207,10 +226,13 @@ def as_levels(cells: Cells, column: Column, missing_words: Collection[str]) -> T
         cells = TextCells(codes, values.tolist(), categorical=True)
     known, missing = set(column.levels), set() if is_typed else set(missing_words)
 
+    blank = MISSING_LEVEL if column.missing_is_level and (not known or MISSING_LEVEL in known) else ""
+
     def level(text: str) -> str:
         if text in known:
             return text
-        return "" if text in missing else text if is_typed else re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+        plain = text if is_typed else re.sub(r"^(-?\d+)\.0+$", r"\1", text)
+        return blank if not text or missing & {text, plain} else plain
 
     texts = [level(label(text)) for text in cells.labels]
     order = {text: code for code, text in enumerate(["", *column.in_order(set(texts) - {""})])}
@@ -225,11 +247,9 @@ def complete_rows(chunk: Chunk, parts: Parts, missing: str) -> tuple[np.ndarray,
         if present.all():
             continue
         if not isinstance(cells, TextCells) and (infinite := np.isinf(cells)).any():
-            raise refuse(
-                chunk, infinite, name, f"{cells[infinite][0]} is not a finite number; correct it, or list it in na"
-            )
+            raise refuse(chunk, infinite, name, f"{cells[infinite][0]} is not a finite number{IN_A_FIT}list it in na")
         if missing == "raise":
-            raise refuse(chunk, ~present, name, "the value is missing; fill it in, or set missing to 'drop'")
+            raise refuse(chunk, ~present, name, "the value is missing; set missing to 'drop' or 'level'")
         usable &= present
         gaps[name] = int((~present).sum())
     return usable, Omissions(chunk.rows - int(np.count_nonzero(usable)), gaps)
@@ -300,5 +320,5 @@ def refusing_sums(chunks: Iterator[tuple[Chunk, Parts]]) -> Iterator[tuple[Chunk
     if is_sum.sum() >= max(2, len(last) / 2):
         raise ValueError(
             f"{chunk.place(chunk.rows - 1)} holds the sums of the rows above; "
-            "delete it if it is a row of totals, or move it up if it is data"
+            "if it is a row of totals, end the table above it with lines; if it is data, move it up"
         )

@@ -7,18 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from gradfit.data.tables.cells import BATCH_VALUES, Cells, Chunk, TextCells, label, text_cells
+from gradfit.data.schema import IN_A_FIT
+from gradfit.data.tables.cells import BATCH_VALUES, Cells, Chunk, Reader, TextCells, label, text_cells
 
 _PARQUET_BUFFER = 2**16  # bytes for each column
 
 
-class FrameReader:
+class FrameReader(Reader):
     """A pandas or polars frame, or a 2-D array. Rows count from 0, as they do in Python."""
 
     index: Collection[int] = ()
 
-    def __init__(self, frame: Any, name: str = "the frame") -> None:
-        self.name, (self.rows, self.width) = name, frame.shape
+    def __init__(self, frame: Any, name: str = "the frame", decimal_comma: bool | None = None) -> None:
+        self.name, (self.rows, self.width), self.decimal_comma = name, frame.shape, decimal_comma
         self.header = None if isinstance(frame, np.ndarray) else [label(name) for name in frame.columns]
         if isinstance(frame, np.ndarray):
             self._columns = list(np.asarray(frame).T)
@@ -32,10 +33,11 @@ class FrameReader:
         return (self.chunk(start, min(step, self.rows - start)) for start in range(0, self.rows, step))
 
     def chunk(self, start: int, rows: int) -> Chunk:
-        return _chunk(self.name, self.header, start, rows, lambda column: self._columns[column][start : start + rows])
+        return _chunk(self, self.header, start, rows, lambda column: self._columns[column][start : start + rows])
 
 
-class NpyFile:
+class NpyFile(Reader):
+    decimal_comma = None
     index: Collection[int] = ()
 
     def __init__(self, path: str) -> None:
@@ -47,7 +49,7 @@ class NpyFile:
         step = _rows_per_chunk(self.width)
         for start in range(0, self._rows, step):  # a map of its own lets go of each chunk's pages
             block = np.asarray(self._map()[start : start + step])
-            yield _chunk(self.name, None, start, len(block), block.T.__getitem__)
+            yield _chunk(self, None, start, len(block), block.T.__getitem__)
 
     def _map(self) -> np.ndarray:
         try:
@@ -59,9 +61,9 @@ class NpyFile:
         return array if array.ndim == 2 else array[:, None]
 
 
-class ParquetFile:
-    def __init__(self, path: str) -> None:
-        self.name = path
+class ParquetFile(Reader):
+    def __init__(self, path: str, decimal_comma: bool | None) -> None:
+        self.name, self.decimal_comma = path, decimal_comma
         with self._opened() as file:
             self._names, metadata = file.schema_arrow.names, file.metadata.metadata
         index, self._categorical = _pandas_notes(metadata)
@@ -77,10 +79,12 @@ class ParquetFile:
             for batch in file.iter_batches(_rows_per_chunk(len(kinds)), columns=names):
                 columns = {
                     at: _as_category(series, batch[name]) if name in self._categorical else series
-                    for at, name, series in zip(kinds, names, pl.DataFrame(batch.select(names)), strict=True)
+                    for at, name, series in zip(
+                        kinds, names, pl.DataFrame(_for_polars(batch.select(names))), strict=True
+                    )
                 }
                 header = {at: label(series.name) for at, series in columns.items()}
-                yield _chunk(self.name, header, start, len(batch), columns.__getitem__)
+                yield _chunk(self, header, start, len(batch), columns.__getitem__)
                 start += len(batch)
 
     @contextmanager
@@ -94,13 +98,17 @@ class ParquetFile:
             # In nanoseconds, Spark's timestamps would wrap around after the year 2262.
             with pa.OSFile(self.name) as file:
                 yield parquet.ParquetFile(
-                    file, buffer_size=_PARQUET_BUFFER, pre_buffer=False, coerce_int96_timestamp_unit="us"
+                    file,
+                    buffer_size=_PARQUET_BUFFER,
+                    pre_buffer=False,
+                    coerce_int96_timestamp_unit="us",
+                    page_checksum_verification=True,
                 )
         except (pa.ArrowException, pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
             raise ValueError(f"can't read {self.name} as Parquet: {str(error).partition(chr(10))[0]}") from None
 
 
-def _chunk(source: str, header: Any, first_row: int, rows: int, stored: Callable[[int], Any]) -> Chunk:
+def _chunk(source: Reader, header: Any, first_row: int, rows: int, stored: Callable[[int], Any]) -> Chunk:
     """`stored` gives a column as NumPy, pandas or polars holds it. `header`, if any, gives its name."""
 
     def cells(column: int) -> Cells:
@@ -108,12 +116,31 @@ def _chunk(source: str, header: Any, first_row: int, rows: int, stored: Callable
         try:
             if isinstance(values, np.ndarray):
                 return _array_cells(values)
-            return _pandas_cells(values) if hasattr(values, "factorize") else polars_cells(values)
+            found = _pandas_cells(values) if hasattr(values, "factorize") else polars_cells(values)
+            return found._replace(decimal_comma=source.decimal_comma) if isinstance(found, TextCells) else found
         except TypeError as error:
             name = header[column] if header else column
-            raise ValueError(f"{source}: column {name!r} can't be fitted ({error}); name it in exclude") from None
+            raise ValueError(
+                f"{source.name}: column {name!r} can't be fitted ({error}){IN_A_FIT}name it in exclude"
+            ) from None
 
-    return Chunk(rows, cells, lambda row: f"{source}, row {first_row + row}", stored)
+    return Chunk(rows, cells, lambda row: f"{source.name}, row {first_row + row}", stored)
+
+
+def _for_polars(batch: Any) -> Any:
+    """polars knows neither a zone that is only an offset, nor the widest decimals. Times are stored in UTC anyway."""
+    import pyarrow as pa
+
+    def plain(kind: Any) -> Any:
+        return (
+            pa.timestamp(kind.unit)
+            if pa.types.is_timestamp(kind)
+            else pa.float64()
+            if pa.types.is_decimal256(kind)
+            else kind
+        )
+
+    return batch.cast(pa.schema([field.with_type(plain(field.type)) for field in batch.schema]))
 
 
 def _pandas_notes(metadata: dict[bytes, bytes]) -> tuple[set[str], set[str]]:
@@ -149,7 +176,7 @@ def polars_cells(
     if dtype not in (pl.String, pl.Categorical, pl.Enum):
         raise TypeError(f"its type is {dtype}")
     text = series.cast(pl.String).fill_null("")
-    if kind != "text":  # spares a Python string for each cell, unless one is unusual
+    if kind in ("number", "date"):  # spares a Python string for each cell, unless one is unusual
         plain = text.str.strip_chars()
         if decimal_comma and kind == "number":
             plain = plain.str.replace(".", "?", literal=True).str.replace(",", ".", literal=True)

@@ -2,13 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from itertools import islice
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gradfit.data.schema import Column, Notation
+from gradfit.data.schema import IN_A_FIT, Column, Notation
 from gradfit.data.tables.arguments import Reading
 from gradfit.data.tables.cells import (
     DATE_FORMS,
@@ -22,6 +22,7 @@ from gradfit.data.tables.cells import (
     days,
     detect_notation,
     has_symbol,
+    is_day_first,
     label,
     lowered,
     number,
@@ -35,15 +36,21 @@ _PARSED_CELLS = 200  # distinct ones that vote on the kind; parsing them is slow
 _DATED_CELLS = 20  # of those, the ones that are tried in every form of date, which is slower still
 _NUMBERING_ROWS = 100  # enough to know a column that numbers the rows
 _LONGEST_DATE = 40  # characters; longer text is prose that mentions a year
-_FEW_LEVELS = 5  # more distinct numbers with one unit are measurements
+_FEW_LEVELS = 5  # such as "36 months" or "2WD"; more distinct numbers with one unit are measurements
+_FEW_BANDS = 20  # "2 years" is a band too, where the column has an open one
+_OPEN_BAND = re.compile(r"(^[<>≤≥]=? ?[\d.]+|^\d+\+) ?[^\W\d]")  # such as "< 1 year" or "10+ years"
 _DATE_LIKE = re.compile(r"(.*\D)?\d\d?\D.*(?<!\d)(19|20)\d\d(\D.*)?")
 
 
 class KindDetector:
     """Looks at one column, chunk by chunk, until it can tell what the column holds."""
 
-    def __init__(self, name: str, missing_words: Collection[str]) -> None:
-        self.name, self._missing = name, lowered(missing_words)
+    def __init__(self, name: str, reading: Reading) -> None:
+        self.name, self._missing = name, lowered(reading.missing_words)
+        self._rows = self._present = 0
+        self._is_known = False
+        known = {column.name.casefold(): column for column in reading.model.features} if reading.model else {}
+        self._was_day_first = known.get(name.casefold(), Column(name)).is_day_first
         self.notation, self.order = Notation(), tuple[str, ...]()
         self.kind: Literal["number", "date", "text"] | None = None  # None while every cell is missing
         self.date_forms: list[str] = []  # those that fit so far
@@ -52,8 +59,22 @@ class KindDetector:
         self._ambiguity: ValueError | None = None  # about the first date that those forms read differently
 
     def see(self, chunk: Chunk, column: int) -> bool:
-        """Whether the column is now known."""
+        """Whether the column is now known. One that has been mostly missing so far must be counted to the end."""
         cells = chunk.cells(column)
+        if isinstance(cells, TextCells):
+            absent = ("",) if cells.categorical else self._missing
+            is_present = np.array([text.strip().lower() not in absent for text in cells.labels])[cells.codes]
+        else:
+            is_present = cells == cells
+        self._rows, self._present = self._rows + chunk.rows, self._present + int(is_present.sum())
+        self._is_known = self._is_known or self._look_at(cells, chunk)
+        return self._is_known and not self.is_mostly_missing
+
+    @property
+    def is_mostly_missing(self) -> bool:
+        return 2 * self._present < self._rows
+
+    def _look_at(self, cells: Cells, chunk: Chunk) -> bool:
         if not isinstance(cells, TextCells):
             if cells[0] == cells[0] or (cells == cells).any():  # NaN and NaT differ from themselves
                 self.kind = "date" if cells.dtype.kind == "M" else "number"
@@ -91,7 +112,8 @@ class KindDetector:
             self.kind = "number"
             return
         plain = {text for text in plain if text.lower() not in TRUTHS}
-        are_few = len(counts) <= min(_FEW_LEVELS, self._counts.total() / 2)  # as "36 months" and "2WD" are
+        most_levels = _FEW_BANDS if any(map(_OPEN_BAND.search, counts)) else _FEW_LEVELS
+        are_few = len(counts) <= min(most_levels, self._counts.total() / 2)
         shown = [shown_parts(text) for text in counts if not are_few or has_symbol(text)]
         units = Counter(found[::2] for found in shown if found)
         most_rows = 2 * sum(counts[text] for text in plain) >= sum(counts.values())
@@ -128,7 +150,9 @@ class KindDetector:
             self.date_forms = list(readings) or self.date_forms
             if not self._ambiguity and len(set(readings.values())) > 1:
                 code = [label(raw) for raw in cells.labels].index(text)
-                problem = f"{text!r} is a date whose day and month can't be told apart; use YYYY-MM-DD. {WAYS_PAST}"
+                problem = (
+                    f"{text!r} is a date whose day and month can't be told apart; use YYYY-MM-DD{IN_A_FIT}{WAYS_PAST}"
+                )
                 self._ambiguity = refuse(chunk, cells.codes == code, self.name, problem)
 
     @property
@@ -136,18 +160,26 @@ class KindDetector:
         return bool(self._counts) and all(number(text) is None for text in self._counts)
 
     def date_form(self) -> str:
-        if len(self.date_forms) > 1 and self._ambiguity:
+        as_before = [form for form in self.date_forms if is_day_first(form) == self._was_day_first is not None]
+        forms = as_before or self.date_forms
+        if len(forms) > 1 and self._ambiguity:
             raise self._ambiguity
-        return self.date_forms[0] if self.date_forms else ISO
+        return forms[0] if forms else ISO
 
-    def why_useless(self) -> str | None:
+    @property
+    def day_first(self) -> bool | None:
+        return is_day_first(self.date_forms[0]) if len(self.date_forms) == 1 else None
+
+    def why_useless(self, missing_is_level: bool) -> str | None:
         if self.kind is None:
             return "it has no values"
         if self._numbers_rows:
             return "it has no name, and numbers the rows"
         if self.kind != "text" or not self._counts:
             return None
-        if 2 * list(self._counts.values()).count(1) > self._counts.total():
+        if 2 * list(self._counts.values()).count(1) > self._counts.total() * (
+            self._rows / self._present if missing_is_level else 1
+        ):
             return "its text differs in most rows"
         if len(self._counts) > 1 and all(
             len(text) < _LONGEST_DATE and _DATE_LIKE.fullmatch(text) for text in self._counts
@@ -157,10 +189,10 @@ class KindDetector:
 
 
 def detect_kinds(
-    readers: Iterable[Reader], wanted: list[str], missing_words: Collection[str], names: list[str] | None = None
+    readers: Iterable[Reader], wanted: list[str], reading: Reading, names: list[str] | None = None
 ) -> dict[str, KindDetector]:
     """Read on until every column's kind is known: seldom past the first chunk."""
-    detectors = {name: KindDetector(name, missing_words) for name in wanted}
+    detectors = {name: KindDetector(name, reading) for name in wanted}
     for reader in readers if wanted else ():
         unknown = dict(zip(locate(wanted, names or column_names(reader), reader), wanted, strict=True))
         for chunk in reader.chunks(dict.fromkeys(unknown, "text")):
@@ -192,7 +224,7 @@ class Selection(NamedTuple):
     categorical: set[str]  # as the user named them
 
 
-def select(request: ColumnNames, reading: Reading, first: Reader, readers: Iterable[Reader]) -> Selection:
+def select(request: ColumnNames, reading: Reading, missing: str, first: Reader, readers: Iterable[Reader]) -> Selection:
     """`first` gives the names. `readers` is read until every column's kind is known."""
     names = column_names(first)
     excluded, categorical = (
@@ -208,16 +240,26 @@ def select(request: ColumnNames, reading: Reading, first: Reader, readers: Itera
     taken = excluded | set(outputs)
     inputs = [name for name in (data_names(first) if request.features is None else chosen) if name not in taken]
 
-    detectors = detect_kinds(readers, inputs + outputs, reading.missing_words)
+    detectors = detect_kinds(readers, inputs + outputs, reading)
     for name in outputs:
         if detectors[name].kind == "text" and detectors[name].has_no_numbers:
             raise ValueError(f"column {name!r} is text, but a target or weights must be numbers")
     may_leave = [name for name in inputs if request.features is None and name not in categorical]
-    left_out = {name: why for name in may_leave if (why := detectors[name].why_useless())}
+    left_out = {name: why for name in may_leave if (why := detectors[name].why_useless(missing == "level"))}
+    sparse = [
+        name
+        for name in may_leave
+        if detectors[name].is_mostly_missing
+        and (missing == "drop" or (missing == "level" and detectors[name].kind != "text"))
+    ]
+    if len({*left_out, *sparse}) < len(inputs):  # with no other feature, its rows are all there is to fit
+        left_out = dict.fromkeys(sparse, "it is missing in most rows") | left_out
 
     def column(name: str, kind: Literal["number", "date", "text"]) -> Column:
         found = detectors[name]
-        return Column(name, kind, order=found.order) if kind == "text" else Column(name, kind, notation=found.notation)
+        if kind == "text":
+            return Column(name, kind, order=found.order, missing_is_level=missing == "level")
+        return Column(name, kind, notation=found.notation, is_day_first=found.day_first if kind == "date" else None)
 
     kept = [name for name in inputs if name not in left_out]
     features = [column(name, "text" if name in categorical else detectors[name].kind or "number") for name in kept]

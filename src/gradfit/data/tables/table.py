@@ -3,11 +3,13 @@
 import re
 import unicodedata
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from gradfit.data.schema import Batch, Column, Omissions, Schema, check_indicators, refuse_unlike_indexes
+from gradfit.data.schema import IN_A_FIT, Batch, Column, Omissions, Schema, check_indicators, refuse_unlike_indexes
 from gradfit.data.tables.arguments import USUAL_READING, Reading, as_names, is_frame, separate_names
 from gradfit.data.tables.cells import MISSING, Cells, Chunk, Parts, Reader, TextCells, label, refuse
 from gradfit.data.tables.columns import (
@@ -56,7 +58,9 @@ class Table:
         self._source, self._missing, self._reading = source, missing, reading
         self._request = ColumnNames((as_names(target) or None) if y is None else [], named_weights, as_names(features))
         self._first = next(open_readers(source, self._request.names, reading))
-        self._selection = select(self._request, reading, self._first, self._readers())
+        self._selection = select(self._request, reading, missing, self._first, self._readers())
+        self._decimal = {True: ",", False: ".", None: None}[self._first.decimal_comma]
+        self._notes: list[str] = []
         # Values given apart from the table, in place of its columns.
         self._y = None if y is None else _as_frame(y, "y")
         self._weights = None if weights is None or named_weights else _as_frame(weights, "weights")
@@ -73,6 +77,7 @@ class Table:
                 raise ValueError(
                     f"{self._first.name} has no column to use as a feature. {' '.join(pending.notes())}".strip()
                 )
+            omissions, told = omissions + Omissions(readings=self._notes), len(self._notes)
             pending, total, rows = pending + omissions, total + omissions, rows + chunk.rows
             for name, cells in weights:
                 if (negative := np.less(cells, 0)).any():
@@ -92,7 +97,9 @@ class Table:
                     for column, cells in zip(columns, picked, strict=True)
                 )
                 y = matrix([cells[part] for _, cells in targets], count)
-                schema = Schema(with_levels, tuple(name for name, _ in targets), self._reading.na).checked()
+                schema = Schema(
+                    with_levels, tuple(name for name, _ in targets), self._reading.na, self._decimal
+                ).checked()
                 X = matrix(picked, count)
                 yield Batch(X, y, w, schema=schema, omissions=pending, precision=precision(picked))
                 pending = Omissions()
@@ -100,15 +107,15 @@ class Table:
             raise EmptyTableError(f"{self._first.name} has no rows.")
         if rows == total.rows:
             raise ValueError(f"{self._first.name} has no complete rows. {' '.join(total.notes())}")
-        if pending.rows:  # the last chunks had no complete row, but must still be counted
-            schema = Schema(tuple(columns), schema.targets, schema.na)
+        pending += Omissions(readings=self._notes[told:])
+        if pending.rows or pending.readings:  # from past the last complete row
+            schema = replace(schema, features=tuple(columns))
             X = np.empty((0, len(schema.terms)))
             yield Batch(X, y[:0], None if w is None else w[:0], schema=schema, omissions=pending)
 
     def _readers(self) -> Iterator[Reader]:
         yield self._first
-        if isinstance(self._source, list | tuple):
-            yield from open_readers(self._source[1:], self._request.names, self._reading)
+        yield from open_readers(self._source, self._request.names, self._reading, first=1)
 
     def _chunks(self) -> Iterator[tuple[Chunk, Parts, Parts, Parts]]:
         """Each chunk with its features, its targets and its weights."""
@@ -121,12 +128,17 @@ class Table:
                 if all(rows <= frame.rows for frame in separate):  # otherwise read on only to count the rows
                     targets = _matching_rows(self._y, start, chunk, separate_watch) or parts[inputs : inputs + outputs]
                     weights = _matching_rows(self._weights, start, chunk, separate_watch) or parts[inputs + outputs :]
+                    self._note(reader)
                     yield chunk, parts[:inputs], targets, weights
+            self._note(reader)
         for frame in separate:
             if frame.rows != rows:
                 raise ValueError(f"{frame.name} has {frame.rows:,} values, but the table has {rows:,} rows")
         watch.refuse_crowded()
         separate_watch.refuse_crowded()
+
+    def _note(self, reader: Reader) -> None:
+        self._notes += [note for note in reader.notes if note not in self._notes]
 
     def _read(self, reader: Reader, watch: IntegerWatch) -> Iterator[tuple[Chunk, Parts]]:
         names, known = column_names(reader), {name.casefold() for name in column_names(self._first)}
@@ -171,10 +183,10 @@ def _check_levels(chunk: Chunk, name: str, cells: TextCells, is_named: bool, spe
     for code, level in enumerate(cells.labels[1:], 1):
         key = level if is_named else unicodedata.normalize("NFKC", level).casefold().rstrip(".")
         if spellings.setdefault(key, level) != level:
-            problem = f"{level!r} is also written {spellings[key]!r}; use one spelling, or name it in categorical"
+            problem = f"{level!r} is also written {spellings[key]!r}{IN_A_FIT}name it in categorical to keep both"
             raise refuse(chunk, cells.codes == code, name, problem)
         if len(spellings) > MAX_LEVELS:
-            problem = f"more than {MAX_LEVELS:,} levels; name the column in exclude"
+            problem = f"more than {MAX_LEVELS:,} levels{IN_A_FIT}name the column in exclude"
             raise refuse(chunk, cells.codes == code, name, problem)
 
 
@@ -187,30 +199,47 @@ def _pick(cells: Cells, part: Any, weights: np.ndarray | None) -> Cells:
     return TextCells((np.cumsum(seen) - 1)[codes], [cells.labels[code] for code in np.flatnonzero(seen)])
 
 
+@contextmanager
+def without_advice_for_a_fit() -> Iterator[None]:
+    """For a table that a fitted model reads. Those calls don't take the options that such advice names."""
+    try:
+        yield
+    except ValueError as error:
+        error.args = (str(error).partition(IN_A_FIT)[0],)
+        raise
+
+
 def read_features(
     source: Any, schema: Schema, reading: Reading = USUAL_READING, unseen: Unseen = "raise"
 ) -> Iterator[np.ndarray]:
     """X in a fitted model's schema: one row for each row of the source, all NaN where a cell is missing."""
-    reading, used = reading._replace(na=schema.na), [column for column in schema.features if column.terms]
-    for table in _readers(source, schema, reading):
-        names, words = column_names(table) if table.header else _names_by_position(table, schema), reading.missing_words
-        dates = [column.name for column in used if column.kind == "date"]
-        date_forms = {name: found.date_form() for name, found in detect_kinds([table], dates, words, names).items()}
-        for chunk, parts in read_columns(table, names, used, date_forms, words):
-            usable, _ = complete_rows(chunk, parts, "drop")
-            columns = [
-                _in_levels(chunk, column, cells, usable, unseen) if isinstance(cells, TextCells) else cells
-                for column, (_, cells) in zip(used, parts, strict=True)
-            ]
-            is_lost = ~usable
-            for cells in columns:
-                is_lost |= isinstance(cells, TextCells) and cells.codes < 0
-            for part, count in batch_rows(chunk.rows, None, len(schema.terms)):
-                X = matrix(
-                    [c._replace(codes=c.codes[part]) if isinstance(c, TextCells) else c[part] for c in columns], count
-                )
-                X[is_lost[part]] = np.nan
-                yield X
+    reading, used = reading.for_model(schema), [column for column in schema.features if column.terms]
+    with without_advice_for_a_fit():
+        for table in _readers(source, schema, reading):
+            names, words = (
+                column_names(table) if table.header else _names_by_position(table, schema),
+                reading.missing_words,
+            )
+            dates = [column.name for column in used if column.kind == "date"]
+            date_forms = {
+                name: found.date_form() for name, found in detect_kinds([table], dates, reading, names).items()
+            }
+            for chunk, parts in read_columns(table, names, used, date_forms, words):
+                usable, _ = complete_rows(chunk, parts, "drop")
+                columns = [
+                    _in_levels(chunk, column, cells, usable, unseen) if isinstance(cells, TextCells) else cells
+                    for column, (_, cells) in zip(used, parts, strict=True)
+                ]
+                is_lost = ~usable
+                for cells in columns:
+                    is_lost |= isinstance(cells, TextCells) and cells.codes < 0
+                for part, count in batch_rows(chunk.rows, None, len(schema.terms)):
+                    X = matrix(
+                        [c._replace(codes=c.codes[part]) if isinstance(c, TextCells) else c[part] for c in columns],
+                        count,
+                    )
+                    X[is_lost[part]] = np.nan
+                    yield X
 
 
 def read_as_written(source: Any, name: str, schema: Schema, reading: Reading) -> Iterator[str]:

@@ -11,11 +11,13 @@ import math
 import os
 import re
 import threading
+import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import reduce
 from io import BufferedReader, BytesIO, StringIO, TextIOWrapper
 from itertools import chain, repeat
 from typing import Any, NamedTuple
@@ -23,8 +25,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradfit.data.tables.arguments import Reading
-from gradfit.data.tables.cells import MISSING, Chunk, has_symbol, label, lowered, number, text_cells
+from gradfit.data.tables.cells import (
+    DOUBTFUL,
+    MISSING,
+    Chunk,
+    Reader,
+    has_symbol,
+    is_doubtful,
+    label,
+    lowered,
+    number,
+    refuse,
+    shown_parts,
+    text_cells,
+)
 from gradfit.data.tables.frames import polars_cells
+from gradfit.support.output import counted
 
 SMALL_BYTES = 2**20  # the csv module reads this much in about the time it takes to import polars
 FIRST_BYTES = 2**18  # below SMALL_BYTES, so that learning the columns needs no polars
@@ -35,6 +51,9 @@ _TAIL_BYTES = 100_000  # searched for the same label higher up, which would make
 _LINE_BYTES = 2**22  # the longest row
 _NUMBER_BYTES = 50  # more than any number takes, so that the cell with the first comma is seen whole
 _SAMPLE_BYTES = 100_000  # thousands of cells, which is vote enough on the decimal mark
+_DOUBTFUL_POINT = re.compile(rb"\.\d{3}(?!\d)")
+_WAY_OUT = "; if the table ends above this, say where with lines"
+_SPARE_CELLS = 2_000_000  # in a sheet's rectangle, beyond one for each byte that describes it
 _MISSING = lowered(MISSING)
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _cell_limit = threading.Lock()
@@ -51,51 +70,115 @@ def _long_cells() -> Iterator[None]:
             csv.field_size_limit(users_limit)
 
 
-class TextFile:
+class TextFile(Reader):
     def __init__(self, path: str, names: Collection[str], reading: Reading, one_of_many: bool = False) -> None:
         self.name, self._small = path, 0 if one_of_many else SMALL_BYTES
         self._sheet = _sheet_as_csv(path, reading.sheet) if path.lower().endswith(_WORKBOOKS) else None
         self._encoding = reading.encoding if self._sheet is None else None
-        self._missing = lowered(reading.missing_words)
-        blocks = self._blocks()
+        self._missing, self._reading = lowered(reading.missing_words), reading
+        self._first_line, self._last_line = (reading.lines or (None, None))[0] or 1, (reading.lines or (None, None))[1]
+        self.decimal_comma, self.notes = reading.has_decimal_commas(), ()
+        blocks = (block for block, _ in self._blocks())
         top = next(blocks, b"")
         if len(top) < FIRST_BYTES // 2:  # it may have ended early, above a long quoted cell
             top += next(blocks, b"")
         head = top.split(b"\n", HEAD_LINES)[:HEAD_LINES]
-        lines = list(self._lines(b"\n".join(head), 1))
+        lines = list(self._lines(b"\n".join(head), self._first_line))
         try:
             self.separator, self.header, self.width, self.fields, self.skip, has_row_names = _find_layout(lines, names)
         except (ValueError, csv.Error) as error:
             raise ValueError(f"{path}: {error}") from None
         self.index: Collection[int] = (0,) if has_row_names else ()
+        rows = [row for line, row in _read_rows(lines, self.separator).items() if line > self.skip]
+        self._starts_with_numbers = 2 * sum(_is_number(row[0]) for row in rows) > len(rows)
+        self._note("above", _read_rows(lines[: self.skip], self.separator).values(), spare=bool(self.header))
 
     def chunks(self, kinds: Mapping[int, str]) -> Iterator[Chunk]:
-        line, decimal_comma = 1, None
-        for block in self._blocks():
-            if line <= self.skip:
-                block, line = b"".join(block.split(b"\n", self.skip)[self.skip :]), self.skip + 1
-            if decimal_comma is None:
-                decimal_comma = _has_decimal_commas(block, self.separator)
+        line, shown = self._first_line, None
+        for block, is_last in self._blocks():
+            if line < self._first_line + self.skip:
+                *above, block = block.split(b"\n", self._first_line + self.skip - line)
+                line += len(above)
+            if is_last:
+                block = self._without_notes(block)
+            if shown is None:
+                shown = _has_decimal_commas(block, self.separator)
+            self.decimal_comma = decimal_comma = self._reading.has_decimal_commas(
+                False if shown is None and _vote_on_the_mark(block, self.separator, b".") is False else shown
+            )
+            if decimal_comma is None and self.separator != ",":
+                self._refuse_doubtful_points(block, line, kinds)
             chunk = self._read_fast(block, line, kinds, decimal_comma) if len(block) > self._small else None
             yield chunk or self._read_carefully(block, line, decimal_comma)
             line += chunk.rows if chunk else block.count(b"\n")
 
-    def _blocks(self) -> Iterator[bytes]:
-        """Blocks that end with a row. The first is small, as it is read again to learn the columns."""
-        rest = None
-        for piece, is_last in self._pieces():
-            block = piece.removeprefix(codecs.BOM_UTF8) if rest is None else rest + piece
-            if b"\r" in block:
-                block = re.sub(rb"\r(?!\n)", b"\n", block)
+    def _refuse_doubtful_points(self, block: bytes, line: int, kinds: Mapping[int, str]) -> None:
+        """1.150 is over a thousand in much of the world. Semicolons suggest so, and so does an 850 in its column."""
+        if not (found := _DOUBTFUL_POINT.search(block)):
+            return
+        start = _last_row_end(block[: max(found.start() - _SAMPLE_BYTES, 0)])
+        sample = block[start : _last_row_end(block[: found.end() + _SAMPLE_BYTES]) or None]
+        chunk = self._read_carefully(sample, line + block.count(b"\n", 0, start), None)
+        for column in (column for column, kind in kinds.items() if kind in ("number", "shown")):
+            cells = [label(cell) for cell in chunk.stored(column)]
+            faulty = np.array(["." in cell and is_doubtful(cell) for cell in cells])
+            is_mixed = any("." not in cell and _is_number(cell) for cell in cells)
+            if faulty.any() and (is_mixed or (self.separator == ";" and self.fields > 1)):
+                name = self.header[column] if self.header else f"x{column + 1}"
+                raise refuse(chunk, faulty, name, f"{cells[faulty.argmax()]!r} {DOUBTFUL}")
+
+    def _without_notes(self, last_block: bytes) -> bytes:
+        """Lines of words at the end of the file, that are set off from the table or could be no row of it."""
+        tail = last_block.rsplit(b"\n", HEAD_LINES)[-HEAD_LINES:]
+        rows = _read_rows([line.decode(errors="replace") + "\n" for line in tail], self.separator)
+        end = None
+        for line, (first, *others) in reversed(rows.items()):
+            has_numbers = any(map(_is_number, others)) and not self._starts_with_numbers
+            if not _is_word(first) or has_numbers or shown_parts(first):
+                break
+            is_set_off = line > 1 and line - 1 not in rows
+            is_no_row = len(others) + 1 not in (self.width, self.fields) or (
+                self._starts_with_numbers and others and not any(others)
+            )
+            is_prose = " " in first or ":" in first
+            if (is_set_off and (self._starts_with_numbers or (self.fields > 1 and (is_prose or not others)))) or (
+                is_prose and is_no_row
+            ):
+                end = line
+        if end is None:
+            _refuse_labelled_totals(self.name, last_block)
+            return last_block
+        self._note("below", [row for line, row in rows.items() if line >= end])
+        table = last_block[: len(last_block) - len(b"\n".join(tail[end - 1 :]))].rstrip(b"\r\n")
+        _refuse_labelled_totals(self.name, table)
+        return table and table + b"\n"
+
+    def _note(self, where: str, rows: Iterable[list[str]], spare: bool = False) -> None:
+        """With `spare`, the last of these rows is the header."""
+        if rows := list(rows)[: -1 if spare else None]:
+            start = " ".join(filter(None, rows[0]))[:40]
+            self.notes = {*self.notes, f"Skipped {counted(len(rows), 'line')} {where} the table, from {start!r}."}
+
+    def _blocks(self) -> Iterator[tuple[bytes, bool]]:
+        """Blocks that end with a row, and whether each is the last. The first is small, as it is read more often."""
+        rest, seen = b"", 0
+        for index, (piece, is_last) in enumerate(self._pieces()):
+            piece = piece if index else piece.removeprefix(codecs.BOM_UTF8)
+            if b"\r" in piece:
+                piece = re.sub(rb"\r(?!\n)", b"\n", piece)
+            if self._reading.lines:
+                lines, stop = piece.splitlines(keepends=True), self._last_line and self._last_line - seen
+                piece, seen = b"".join(lines[max(self._first_line - 1 - seen, 0) : stop]), seen + len(lines)
+                is_last |= seen >= (self._last_line or math.inf)
+            block = rest + piece
             if is_last:
-                _refuse_labelled_totals(self.name, block)
-                yield from [block.rstrip(b"\r\n") + b"\n"] if block else []
+                yield from [(block.rstrip(b"\r\n") + b"\n", True)] if block else []
                 return
-            end = _last_row_end(block)
-            if not end:
-                raise ValueError(f"{self.name} has a line longer than {_LINE_BYTES:,} bytes")
-            yield block[:end]
-            rest = block[end:]
+            if block:
+                if not (end := _last_row_end(block)):
+                    raise ValueError(f"{self.name} has a line longer than {_LINE_BYTES:,} bytes")
+                yield block[:end], False
+                rest = block[end:]
 
     def _pieces(self) -> Iterator[tuple[bytes, bool]]:
         """Whole lines in UTF-8, and whether they are the last."""
@@ -132,7 +215,7 @@ class TextFile:
                     if len(row := row or [""]) != self.width and self._is_ragged(row):
                         raise ValueError(
                             f"{self.name}, line {start}: {self.separator.join(row)[:60]!r} doesn't have the "
-                            f"table's {self.width} cells but {len(row)}; mend or delete the line"
+                            f"table's {self.width} cells but {len(row)}{_WAY_OUT}"
                         )
                     rows.append(row)
                     lines.append(start)
@@ -148,6 +231,7 @@ class TextFile:
             lambda column: text_cells(stored(column), decimal_comma),
             lambda row: f"{self.name}, line {lines[row]}",
             stored,
+            _WAY_OUT,
         )
 
     def _is_ragged(self, row: list[str]) -> bool:
@@ -190,6 +274,7 @@ class TextFile:
             lambda column: polars_cells(frame.to_series(column), kinds[column], decimal_comma, self._missing),
             lambda row: f"{self.name}, line {line + row}",
             lambda column: self._read_carefully(block, line, decimal_comma).stored(column),
+            _WAY_OUT,
         )
 
 
@@ -217,7 +302,9 @@ def _refuse_labelled_totals(name: str, last_block: bytes) -> None:
     """A spreadsheet's last row is often its totals, which would pass for data and outweigh the rest."""
     above, _, last = last_block[-_TAIL_BYTES:].rstrip(b' ",;|\t\r\n').rpartition(b"\n")
     if (match := re.match(_TOTALS_LINE, last)) and not re.search(_TOTALS_LINE, above):
-        raise ValueError(f"{name}: the last line, {match[1].decode()!r}, is a row of totals; delete it")
+        raise ValueError(
+            f"{name}: the last line, {match[1].decode()!r}, is a row of totals; end the table above it with lines"
+        )
 
 
 class TextLayout(NamedTuple):
@@ -301,9 +388,14 @@ def _has_decimal_commas(block: bytes, separator: str) -> bool | None:
     """None while no cell shows which mark the file uses. 1,234 shows nothing."""
     if separator == ",":
         return False if re.search(rb"\d\.\d", block[:_SAMPLE_BYTES]) else None
-    if b"," not in block:
+    return _vote_on_the_mark(block, separator, b",")
+
+
+def _vote_on_the_mark(block: bytes, separator: str, first: bytes) -> bool | None:
+    """Among the cells from the first such mark on."""
+    if separator == "," or first not in block:
         return None
-    start = max(0, block.find(b",") - _NUMBER_BYTES)
+    start = max(0, block.find(first) - _NUMBER_BYTES)
     cells = re.split(rb'[\s"%s]+' % re.escape(separator).encode(), block[start : start + _SAMPLE_BYTES])
     commas, points = (
         sum(bool(re.fullmatch(rb"[-+]?(?![1-9]\d{0,2}.\d{3}$)\d*%s\d+([eE][-+]?\d+)?" % mark, cell)) for cell in cells)
@@ -327,6 +419,9 @@ def _rows(lines: list[str], separator: str) -> dict[int, list[str]]:
     reader = _split(lines, separator)
     rows = ((reader.line_num, [label(cell) for cell in row]) for row in reader)
     return {line: row for line, row in rows if any(row)}
+
+
+_read_rows = _long_cells()(_rows)
 
 
 def _usual_length(rows: dict[int, list[str]]) -> int:
@@ -366,7 +461,7 @@ def _sheet_as_csv(path: str, sheet: str | int | None) -> bytes:
 
     try:
         with CalamineWorkbook.from_path(path) as book:
-            chosen = book.get_sheet_by_name(_sheet_name(book, path, sheet), load_merged_cells=False)
+            chosen = _sheet(book, path, _sheet_name(book, path, sheet))
             text = StringIO("\n" * (chosen.start or (0,))[0])
             text.seek(0, 2)
             csv.writer(text, lineterminator="\n").writerows(map(_sheet_cell, row) for row in chosen.to_python())
@@ -378,7 +473,8 @@ def _sheet_as_csv(path: str, sheet: str | int | None) -> bytes:
 def _sheet_name(book: Any, path: str, sheet: str | int | None) -> str:
     names: list[str] = book.sheet_names
     if sheet is None:
-        found = [name for name in names if book.get_sheet_by_name(name, load_merged_cells=False).height] or names[:1]
+        visible = [each.name for each in book.sheets_metadata if each.visible == type(each.visible).Visible]
+        found = [name for name in visible if _sheet(book, path, name).height] or visible[:1]
     elif isinstance(sheet, int):
         found = names[sheet : sheet + 1]
     else:
@@ -387,6 +483,28 @@ def _sheet_name(book: Any, path: str, sheet: str | int | None) -> str:
         problem = "several sheets" if sheet is None else f"no sheet {sheet!r}"
         raise ValueError(f"{path} has {problem}; set sheet to one of {', '.join(map(repr, names))}")
     return found[0]
+
+
+def _sheet(book: Any, path: str, name: str) -> Any:
+    """A sheet is loaded as one rectangle, which a single far cell can make vast. So that is looked for first."""
+    with suppress(zipfile.BadZipFile, KeyError), zipfile.ZipFile(path) as archive:
+        cells = archive.read(f"xl/worksheets/sheet{book.sheet_names.index(name) + 1}.xml")
+        if (stated := re.search(rb'<dimension ref="\w+:([A-Z]+)(\d+)"', cells)) and _area([stated.groups()]) > len(
+            cells
+        ) + _SPARE_CELLS:
+            filled = re.findall(rb'<c r="([A-Z]+)(\d+)"[^>/]*>', cells)  # the stated size counts mere formatting too
+            if filled and (area := _area(filled)) > len(cells) + _SPARE_CELLS:
+                raise ValueError(
+                    f"{path}: sheet {name!r} spans {area:,} cells, nearly all empty; "
+                    f"delete the stray ones, such as {b''.join(filled[-1]).decode()}"
+                )
+    return book.get_sheet_by_name(name, load_merged_cells=False)
+
+
+def _area(places: list[Any]) -> int:
+    """From A1 to the furthest of these columns and rows."""
+    letters = max((column for column, _ in places), key=lambda column: (len(column), column))
+    return reduce(lambda count, letter: 26 * count + letter - 64, letters, 0) * max(int(row) for _, row in places)
 
 
 def _sheet_cell(value: Any) -> str:

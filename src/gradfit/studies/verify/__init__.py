@@ -14,7 +14,7 @@ from gradfit.core.penalty import Penalty
 from gradfit.data.given import Columns, Given, Missing
 from gradfit.data.rows import Rows, is_sparse
 from gradfit.data.schema import Schema
-from gradfit.data.tables import Reading, is_table
+from gradfit.data.tables import DecimalMark, Lines, Reading, is_table
 from gradfit.errors import MAX_DENSE_VALUES
 from gradfit.linalg import EPS, Array
 from gradfit.options import Options
@@ -63,6 +63,8 @@ def verify(
     na: Columns | None = None,
     encoding: str | None = None,
     sheet: str | int | None = None,
+    lines: Lines | None = None,
+    decimal: DecimalMark | None = None,
 ) -> Report:
     """Check your derivatives against autodiff, and autodiff against ∇J·d ≈ (J(θ + h·d) − J(θ − h·d)) / 2h.
 
