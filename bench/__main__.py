@@ -21,13 +21,12 @@ SUITES = (
     "commands",
     "scale",
 )
-PRINTED_ONLY = ("dense", "gpu tests")  # tables too detailed for the manual
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (the default), or gpu")
-    parser.add_argument("--write", action="store_true", help="replace the tables and figures in docs/")
+    parser.add_argument("--write", action="store_true", help="replace the tables in docs/timings.md")
     parser.add_argument("--quick", action="store_true", help="leave out the slow peers and the largest inputs")
     parser.add_argument("--device", default="gpu", help="for the gpu suite; cpu tries it out, best with --quick")
     arguments = parser.parse_args()
@@ -36,10 +35,12 @@ def main():
         parser.error(f"no such suite: {', '.join(unknown)}")
     for suite in arguments.suites or SUITES:
         for name, rows in importlib.import_module(f"bench.{suite}").run(arguments).items():
-            table = f"{markdown(rows)}\n\n{machine()}"
-            print(f"## {name}\n\n{table}\n", flush=True)
-            if arguments.write and name not in PRINTED_ONLY:
-                write_into_docs(name, table)
+            print(f"## {name}\n\n{markdown(rows)}\n", flush=True)
+            if arguments.write:
+                write_into_docs(name, markdown(rows))
+    print(machine())
+    if arguments.write:
+        write_into_docs("machine", machine())
 
 
 main()

@@ -1,11 +1,11 @@
 """Where descent overtakes the normal equation."""
 
 import gradfit
-from bench.report import DOCS, seconds, shown
+from bench.report import seconds, shown
 
 
 def run(arguments):
-    table, drawn = [], []
+    table = []
     for condition in (1, 10):
         for features in (100, 500, 1_000, 2_000) if arguments.quick else (100, 500, 1_000, 2_000, 4_000):
             data = gradfit.synthetic(40_000, features, condition=condition).arrays()
@@ -14,7 +14,4 @@ def run(arguments):
             row = {"40,000 rows ×": f"{features:,}", "condition": condition}
             row |= {f"`{timing.method}`": seconds(timing.seconds) for timing in comparison}
             table.append(shown(row | {"`cg` steps": comparison["cg"].steps}))
-            drawn += [comparison] * (condition == 1)
-    if arguments.write:
-        gradfit.plot.scaling(drawn).savefig(DOCS / "images/scaling.png", dpi=130)
     return {"crossover": table}

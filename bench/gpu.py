@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 
-from bench.report import DOCS, ratio, seconds, shown
+from bench.report import TIMINGS, ratio, seconds, shown
 
 SECONDS = 450  # for everything
 TEST_SECONDS = 100
@@ -59,7 +59,7 @@ def run(arguments):
 
 def _child(command, limit):
     environment = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}  # leaves room for the peers
-    options = {"cwd": DOCS.parent, "env": environment, "capture_output": True, "timeout": max(limit, 0.01)}
+    options = {"cwd": TIMINGS.parents[1], "env": environment, "capture_output": True, "timeout": max(limit, 0.01)}
     try:
         ended = subprocess.run([sys.executable, "-m", *command], **options)
     except subprocess.TimeoutExpired as stopped:

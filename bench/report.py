@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import threadpoolctl
 
-DOCS = Path(__file__).parent.parent / "docs"
+TIMINGS = Path(__file__).parent.parent / "docs/timings.md"
 
 
 def seconds(value):
@@ -29,8 +29,11 @@ def shown(row):
 
 def markdown(rows):
     header = list(dict.fromkeys(key for row in rows for key in row))
-    lines = [header, ["---"] * len(header), *([row.get(key, "") for key in header] for row in rows)]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+    top, *body = (
+        f"| {' | '.join(map(str, line))} |"
+        for line in [header, *([row.get(key, "") for key in header] for row in rows)]
+    )
+    return "\n".join([top, "|---" * len(header) + "|", *body])
 
 
 def machine():
@@ -43,9 +46,7 @@ def machine():
     )
 
 
-def write_into_docs(name, table):
-    pattern = re.compile(rf"(<!-- bench: {name} -->\n).*?(<!-- end -->)", re.DOTALL)
-    pages = [page for page in DOCS.glob("*.md") if pattern.search(page.read_text())]
-    if not pages:
-        raise SystemExit(f"no page in docs/ has a place for {name!r}")
-    pages[0].write_text(pattern.sub(lambda match: f"{match[1]}{table}\n{match[2]}", pages[0].read_text()))
+def write_into_docs(name, text):
+    """Fill the place of that name on the page of timings. A table with no place there is only printed."""
+    place = re.compile(rf"(<!-- bench: {name} -->\n).*?(<!-- end -->)", re.DOTALL)
+    TIMINGS.write_text(place.sub(lambda match: f"{match[1]}{text}\n{match[2]}", TIMINGS.read_text("utf-8")), "utf-8")

@@ -45,5 +45,14 @@ def test_a_docstring_gives_what_it_shows(name, tmp_path, monkeypatch):
 
 
 def test_every_local_link_leads_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^):#]+)[#)]", page.read_text("utf-8"))]
-    assert [link for page, link in links if not (page.parent / link).exists()] == []
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        for path, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w-]", "", each.lower().replace(" ", "-")) for each in headings], page.name
+
+
+def test_every_page_has_an_example():
+    assert [page.name for page in PAGES if not blocks(page)] == []

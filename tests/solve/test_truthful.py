@@ -116,7 +116,7 @@ def huber_optimum(A, y, near, scale):
 
 
 def true_error(theta, best, X, y_scale, l2=0.0):
-    """As docs/accuracy.md defines it."""
+    """As docs/method.md defines it."""
     difference, best, spread = (precise(theta) - best).astype(float), best.astype(float), (X.var(axis=0) + l2) ** 0.5
     size = max(np.linalg.norm(spread * best[1:]), np.finfo(float).eps ** 0.25 * y_scale)
     terms = size + abs(best[0]) + abs(X.mean(axis=0)) @ abs(best[1:])

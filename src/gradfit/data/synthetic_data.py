@@ -53,7 +53,7 @@ class Synthetic:
     spectrum: np.ndarray = field(repr=False)  # the eigenvalues of X's covariance
 
     def draw(self, rows: int, *, seed: Seed | None = None) -> "Synthetic":
-        """Other rows from the same population. No seed gives these rows again, or those that come without a seed."""
+        """Fresh rows from the same population. Each seed gives a different set, and none is the original."""
         check_count("rows", rows, 1, _MOST_ROWS)
         sequence = np.random.SeedSequence(self.seed, spawn_key=(0, 0, 0) if seed is None else (as_integer(seed),))
         return replace(self, rows=int(rows), seed=int(sequence.generate_state(1, np.uint64)[0]))

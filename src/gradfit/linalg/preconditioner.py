@@ -1,6 +1,6 @@
 """Preconditioning is a change of variables, θ = Pφ. The optimizer sees only φ.
 
-What is known of the squared loss's bowl gives P, and also tells the error in θ. docs/accuracy.md explains that measure.
+What is known of the squared loss's bowl gives P, and also tells the error in θ. docs/method.md explains that measure.
 """
 
 from collections.abc import Callable
