@@ -80,12 +80,12 @@ def _path(rows, features, per_row=None):
     (X, y), labels = problem(rows, features, per_row), np.arange(rows) % 5
     timed = race(
         {
-            "ours": lambda: (found := gradfit.path(X, y, folds=labels), found.best)[0].scores,
+            "ours": lambda: (found := gradfit.path(X, y, folds=labels, standardize=False), found.best)[0].scores,
             "theirs": lambda: LassoCV(cv=PredefinedSplit(labels), tol=1e-10).fit(X, y).mse_path_.T,
         }
     )
     ours, theirs = timed["ours"], timed["theirs"]
-    difference = abs(theirs.result / ours.result - 1).max()
+    difference = abs(theirs.result / ours.result[:, : theirs.result.shape[1]] - 1).max()  # our grid may go on
     assert difference < 1e-6
     row = {"rows × features": _label(rows, features, per_row), "gradfit": seconds(ours.seconds)}
     row |= {"first call": seconds(ours.first), "`LassoCV`": seconds(theirs.seconds)}

@@ -25,7 +25,7 @@ PLAIN_SGD = {"learning_rate": 0.1, "batch_size": 1, "tol": 0}
         (Shape("dense", 2_000, 200), {}, ["float32 cholesky", *FACTORS]),
         (Shape("dense", 1_999, 200), {}, FACTORS),
         (Shape("dense", 100_000, 1_000), {}, ["float32 cholesky", *FACTORS]),
-        (Shape("dense", 40_000, 5_000), {}, FACTORS),
+        (Shape("dense", 40_000, 5_000), {}, ["matrix-free", *FACTORS]),
         (Shape("dense", 40, 40), {}, ["qr"]),
         (Shape("dense", 1_000, 20_000), {}, ["qr"]),
         (Shape("dense", 1_000, 20_000), {"l2": 1}, ["matrix-free"]),
@@ -83,3 +83,8 @@ def test_batches_suit_the_device_and_refuse_more_rows_than_they_can_number():
     assert [sampler.extent(10**6).batch_size for sampler in samplers] == [256, 16_384]
     with pytest.raises(ValueError, match="rows at most"):
         routes(Shape("device", 2**31, 1, length=2**31), options)
+
+
+def test_on_very_many_columns_steps_with_no_factor_come_before_bytes():
+    first, second, *_ = routes(Shape("dense", 45_000, 4_096), Options())
+    assert (first.form, second.form, second.refines) == ("matrix-free", "bytes", True)

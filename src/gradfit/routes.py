@@ -1,5 +1,6 @@
 """How a fit runs. It is all decided here, by pure functions of the options and of the data's kind and shape."""
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from gradfit.methods.proximal import PROXIMAL_METHODS
 from gradfit.options import DIRECT, IN_BATCHES, Options
 from gradfit.solve import COMPRESSED_STEPS, MOST_STEPS, FormName, Route
 from gradfit.solve.arriving import as_rows_arrive
+from gradfit.solve.matrix_free import expected_steps
 from gradfit.solve.robust import in_passes, with_no_scale
 from gradfit.solve.rough_factor import by_rough_factor
 from gradfit.solve.running import in_the_loop
@@ -33,6 +35,7 @@ BYTE_COLUMNS = {"dense": 600, "device": 2_048}  # from here 8-bit products save 
 BYTE_ROWS_PER_COLUMN = 3  # with fewer, even independent columns have a direction that is too flat
 NORMAL_EQUATION_ERROR = 0.1  # past this Cholesky has broken down, and "normal" turns to QR
 WIDE_COLUMNS = 500  # below this a factor always costs less than conjugate gradients
+COLUMNS_PER_STEP = 80  # a dense factor of n columns costs about n / 80 matrix-free steps, or half that in 8 bits
 SPARSE_FACTOR_WORK = 2e9  # rows × columns², below which a sparse matrix is compressed like a dense one
 SPARSE_STEP_WORK = 100  # of a factor's operations, that take as long as a sparse step does for each entry
 WORKING_SET_COLUMNS = 256  # with fewer, a working set would soon hold them all
@@ -53,9 +56,9 @@ def routes(shape: Shape, options: Options) -> list[Route]:
     elif _suits_passes(shape, wishes, found[0]):
         found = [_passes_route(options.is_pinball)]
     elif _suits_bytes(shape, wishes):
-        found.insert(
-            0, found[0]._replace(name="preconditioned cg", solver=by_rough_factor, form="bytes", precondition="whiten")
-        )
+        first_factor = int(found[0].form == "matrix-free")
+        rough = found[first_factor]._replace(name="preconditioned cg", solver=by_rough_factor, form="bytes")
+        found.insert(first_factor, rough._replace(precondition="whiten"))
     if wishes.may_have_no_scale and shape.features <= NEWTON_COLUMNS:
         median = routes(shape, replace(options, loss=WITH_NO_SCALE))
         found.append(found[-1]._replace(solver=with_no_scale, inner=tuple(median), is_retry=True))
@@ -310,4 +313,14 @@ def _probe_steps(shape: Shape, wishes: _Wishes, can_factor: bool) -> int:
         work = m * n * min(m, n)
         steps = work // (SPARSE_STEP_WORK * (shape.nonzeros + m))
         return min(max(steps, least), most) if work > SPARSE_FACTOR_WORK else 0
-    return most if options.method == "cg" and WIDE_COLUMNS <= n < m else 0
+    if n < WIDE_COLUMNS or m <= n:
+        return 0
+    if options.method == "cg":
+        return most
+    if not (wishes.is_automatic and options.is_squared) or shape.kind == "device":  # whose products are cheap
+        return 0
+    # Independent columns have the best condition that one can hope for (Marchenko and Pastur, 1967).
+    best_condition = (1 + math.sqrt(n / m)) / (1 - math.sqrt(n / m))
+    budget = n / COLUMNS_PER_STEP * (1 + 4 * n / m)  # the second term is for the factorization and its inverse
+    budget /= 2 if _suits_bytes(shape, wishes) else 1
+    return math.ceil(budget) if expected_steps(best_condition) < budget else 0

@@ -12,6 +12,7 @@ from gradfit import routes
 from gradfit.core.cost import costs
 from gradfit.core.penalty import Penalty
 from gradfit.data.rows import as_rows
+from gradfit.solve import matrix_free
 from gradfit.solve.on_rows import HostProducts, problem_of_rows
 
 ROWS, COLUMNS = 3000, 60
@@ -20,6 +21,7 @@ ROWS, COLUMNS = 3000, 60
 @pytest.fixture(autouse=True)
 def _small_counts_as_wide(monkeypatch):
     monkeypatch.setattr(routes, "WIDE_COLUMNS", 50)
+    monkeypatch.setattr(routes, "COLUMNS_PER_STEP", 1.5)
     monkeypatch.setattr(routes, "SPARSE_FACTOR_WORK", 0)
 
 
@@ -38,8 +40,8 @@ def sparse_problem(seed=0):
 def test_wide_independent_columns_need_no_factor(layout):
     X, y = problem(ROWS, COLUMNS, condition=1)
     X = layout(X * np.geomspace(1, 1e3, COLUMNS) + 5)
-    model = gradfit.fit(X, y, method="cg")
-    assert (model.method, model.converged) == ("cg", True)
+    model = gradfit.fit(X, y)
+    assert (model.method, model.converged) == ("scaled cg", True)
     assert distance(model.theta, lstsq_theta(np.float64(X), y)) < 1e-9
     direct = gradfit.fit(X, y, method="qr")
     np.testing.assert_allclose([*model.stderr, model.r_squared], [*direct.stderr, direct.r_squared], rtol=1e-9)
@@ -47,7 +49,7 @@ def test_wide_independent_columns_need_no_factor(layout):
 
 def test_slow_progress_changes_the_route():
     X, y = problem(ROWS, COLUMNS, condition=1e3)
-    model = gradfit.fit(scipy.sparse.csr_array(X), y)
+    model = gradfit.fit(X, y)
     assert model.method == "whitened gd"
     assert distance(model.theta, lstsq_theta(X, y)) < 1e-10
 
@@ -56,7 +58,7 @@ def test_a_nearly_flat_direction_cannot_hide_in_a_small_gradient():
     X, _ = problem(ROWS, COLUMNS, condition=1)
     X[:, 1] = X[:, 0] + 1e-6 * X[:, 1]
     theta = np.arange(COLUMNS + 1.0)
-    assert distance(gradfit.fit(scipy.sparse.csr_array(X), X @ theta[1:]).theta, theta) < 1e-9
+    assert distance(gradfit.fit(X, X @ theta[1:]).theta, theta) < 1e-9
 
 
 @pytest.mark.parametrize("options", [{}, {"l2": 0.01}, {"weights": np.linspace(0, 1, ROWS)}, {"method": "momentum"}])
@@ -144,3 +146,9 @@ def test_nearly_collinear_sparse_columns_are_not_taken_for_collinear():
     X, y = sparse_problem()
     X[:, 1] = X[:, 0] + 1e-8 * X[:, 1]
     assert distance(gradfit.fit(scipy.sparse.csr_array(X), y).theta, gradfit.fit(X, y).theta) < 1e-9
+
+
+@pytest.mark.parametrize(("condition", "least", "most"), [(1, 1, 1.3), (100, 3, 100)])
+def test_a_few_rows_tell_correlated_columns_from_independent_ones(condition, least, most):
+    X, _ = gradfit.synthetic(1_000, 600, condition=condition).arrays()
+    assert least <= matrix_free._apparent_condition(X * np.geomspace(1, 1e6, 600) + 50) <= most

@@ -27,10 +27,11 @@ _RESOLVED = 1e-3  # what may remain of the probe's start; also about the chance 
 _FLAT_GRADIENT, _FLAT_HYPOTHESIS = 0.75, 0.65  # powers of eps: what a flat direction leaves of each is rounding
 _LANCZOS_MARGIN = 2  # the estimate of the least curvature comes from above, so it is divided by this
 _TAKES_PART = 1e-5  # of a flat direction's largest entry: a smaller one is what the probe left unfinished
+_GLANCE_ROWS = 256  # enough to tell the spread of the eigenvalues to a few per cent
 _WIDEST_RANGE = 1e6  # past this, a few wild rows may hide what the others say, so that a direction only looks flat
 
 
-def _expected_steps(condition: float) -> float:
+def expected_steps(condition: float) -> float:
     """Conjugate-gradient steps for the probe and the fit together, at this condition number of X."""
     shrinkage = max(condition - 1, 1e-3) / (condition + 1)  # of the error in each step; never quite 0
     return math.log(1e-15) / math.log(shrinkage)
@@ -45,6 +46,8 @@ def probe(given: Rows, problem: Problem, plan: Plan) -> tuple[Preconditioner, Fi
     """
     rows, (spec, route, controls) = given.with_weights_in_range(), plan
     most_steps, may_give_up = route.probe_steps, route.has_fallback and route.is_automatic
+    if may_give_up and isinstance(rows.X, np.ndarray) and expected_steps(_apparent_condition(rows.X)) > most_steps:
+        return None
     mean, variance = means_and_variances(rows)
     if not np.isfinite(variance).all():
         return None
@@ -78,7 +81,7 @@ def probe(given: Rows, problem: Problem, plan: Plan) -> tuple[Preconditioner, Fi
             break
         if may_give_up and len(sizes) > 1:
             least, greatest = _ritz_range(sizes, betas)
-            if _expected_steps(math.sqrt(greatest / least)) > most_steps:
+            if expected_steps(math.sqrt(greatest / least)) > most_steps:
                 return None
     else:
         return None
@@ -102,6 +105,21 @@ def lanczos_curvature(preconditioner: Preconditioner) -> tuple[float, float]:
     """The least and the greatest that the probe saw, on the scaled columns."""
     least = _LANCZOS_MARGIN / (float((preconditioner.whitener * preconditioner.spread).max()) ** 2 or _LANCZOS_MARGIN)
     return least, least * float(preconditioner.amplification)
+
+
+def _apparent_condition(X: np.ndarray) -> float:
+    """About the least that the scaled columns' condition number can be, from a few rows. It decides only the route.
+
+    The mean square of the products of two rows is that of the Hessian's eigenvalues, and Kantorovich's inequality
+    turns this into a bound on their range.
+    """
+    few = X[:: len(X) // _GLANCE_ROWS + 1].astype(np.float64)
+    with np.errstate(all="ignore"):
+        few -= few.mean(axis=0)
+        few *= reciprocal(few.std(axis=0))
+        products = few @ few.T
+        mean_square = products[np.triu_indices(len(few), 1)].var() / products.diagonal().mean()
+    return math.sqrt(mean_square) + math.sqrt(mean_square - 1) if 1 < mean_square < np.inf else 1.0
 
 
 def scaling_of(mean: np.ndarray, variance: np.ndarray, rows: Rows, penalty: Penalty, intercept: bool) -> Preconditioner:
