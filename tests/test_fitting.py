@@ -117,7 +117,7 @@ def test_a_tolerance_beyond_float64_is_reported_as_a_stall():
         (X, Y, {"dtype": "foo"}, "dtype"),
         (X, Y, {"loss": lambda r: (r**2).mean()}, "one value for each residual"),
         (X, Y, {"loss": lambda r: np.abs(r)}, "jax.numpy"),
-        ("t.csv", None, {"missing": "fill"}, "missing must be one of 'drop', 'raise'"),
+        ("t.csv", None, {"missing": "fill"}, "missing must be one of 'drop', 'level', 'raise'"),
         (X, Y, {"target": "y"}, "does not apply"),
     ],
 )
