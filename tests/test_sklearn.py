@@ -44,6 +44,8 @@ def test_it_has_every_option_of_fit_that_suits_an_estimator():
         "na",
         "encoding",
         "sheet",
+        "lines",
+        "decimal",
     }
     assert set(Regressor().get_params()) == options - of_the_data - {"resume", "distributed"}
 
