@@ -1,4 +1,4 @@
-"""Delimited text, and workbooks turned into it: where the table lies in the file, and its rows in blocks.
+"""Delimited text: where the table lies in the file, and its rows in blocks.
 
 polars reads large, regular blocks. The csv module reads the rest: it needs no import time, and knows
 the line of each fault.
@@ -11,13 +11,10 @@ import math
 import os
 import re
 import threading
-import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from datetime import timedelta
-from functools import reduce
+from contextlib import contextmanager
 from io import BufferedReader, BytesIO, StringIO, TextIOWrapper
 from itertools import chain, repeat
 from typing import Any, NamedTuple
@@ -40,6 +37,7 @@ from gradfit.data.tables.cells import (
     text_cells,
 )
 from gradfit.data.tables.frames import polars_cells
+from gradfit.data.tables.workbooks import sheet_as_csv
 from gradfit.support.output import counted
 
 SMALL_BYTES = 2**20  # the csv module reads this much in about the time it takes to import polars
@@ -53,7 +51,6 @@ _NUMBER_BYTES = 50  # more than any number takes, so that the cell with the firs
 _SAMPLE_BYTES = 100_000  # thousands of cells, which is vote enough on the decimal mark
 _DOUBTFUL_POINT = re.compile(rb"\.\d{3}(?!\d)")
 _WAY_OUT = "; if the table ends above this, say where with lines"
-_SPARE_CELLS = 2_000_000  # in a sheet's rectangle, beyond one for each byte that describes it
 _MISSING = lowered(MISSING)
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _cell_limit = threading.Lock()
@@ -73,7 +70,7 @@ def _long_cells() -> Iterator[None]:
 class TextFile(Reader):
     def __init__(self, path: str, names: Collection[str], reading: Reading, one_of_many: bool = False) -> None:
         self.name, self._small = path, 0 if one_of_many else SMALL_BYTES
-        self._sheet = _sheet_as_csv(path, reading.sheet) if path.lower().endswith(_WORKBOOKS) else None
+        self._sheet = sheet_as_csv(path, reading.sheet) if path.lower().endswith(_WORKBOOKS) else None
         self._encoding = reading.encoding if self._sheet is None else None
         self._missing, self._reading = lowered(reading.missing_words), reading
         self._first_line, self._last_line = (reading.lines or (None, None))[0] or 1, (reading.lines or (None, None))[1]
@@ -453,59 +450,3 @@ def _is_number(cell: str) -> bool:
 
 def _is_word(cell: str) -> bool:
     return _value(cell) is None
-
-
-def _sheet_as_csv(path: str, sheet: str | int | None) -> bytes:
-    """So that a sheet is read by the same rules as any file. Each line has the number of its row."""
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    try:
-        with CalamineWorkbook.from_path(path) as book:
-            chosen = _sheet(book, path, _sheet_name(book, path, sheet))
-            text = StringIO("\n" * (chosen.start or (0,))[0])
-            text.seek(0, 2)
-            csv.writer(text, lineterminator="\n").writerows(map(_sheet_cell, row) for row in chosen.to_python())
-    except (CalamineError, OSError) as error:
-        raise ValueError(f"can't read {path} as a workbook: {error}") from None
-    return text.getvalue().encode()
-
-
-def _sheet_name(book: Any, path: str, sheet: str | int | None) -> str:
-    names: list[str] = book.sheet_names
-    if sheet is None:
-        visible = [each.name for each in book.sheets_metadata if each.visible == type(each.visible).Visible]
-        found = [name for name in visible if _sheet(book, path, name).height] or visible[:1]
-    elif isinstance(sheet, int):
-        found = names[sheet : sheet + 1]
-    else:
-        found = [name for name in names if label(name).casefold() == label(sheet).casefold()]
-    if len(found) != 1:
-        problem = "several sheets" if sheet is None else f"no sheet {sheet!r}"
-        raise ValueError(f"{path} has {problem}; set sheet to one of {', '.join(map(repr, names))}")
-    return found[0]
-
-
-def _sheet(book: Any, path: str, name: str) -> Any:
-    """A sheet is loaded as one rectangle, which a single far cell can make vast. So that is looked for first."""
-    with suppress(zipfile.BadZipFile, KeyError), zipfile.ZipFile(path) as archive:
-        cells = archive.read(f"xl/worksheets/sheet{book.sheet_names.index(name) + 1}.xml")
-        if (stated := re.search(rb'<dimension ref="\w+:([A-Z]+)(\d+)"', cells)) and _area([stated.groups()]) > len(
-            cells
-        ) + _SPARE_CELLS:
-            filled = re.findall(rb'<c r="([A-Z]+)(\d+)"[^>/]*>', cells)  # the stated size counts mere formatting too
-            if filled and (area := _area(filled)) > len(cells) + _SPARE_CELLS:
-                raise ValueError(
-                    f"{path}: sheet {name!r} spans {area:,} cells, nearly all empty; "
-                    f"delete the stray ones, such as {b''.join(filled[-1]).decode()}"
-                )
-    return book.get_sheet_by_name(name, load_merged_cells=False)
-
-
-def _area(places: list[Any]) -> int:
-    """From A1 to the furthest of these columns and rows."""
-    letters = max((column for column, _ in places), key=lambda column: (len(column), column))
-    return reduce(lambda count, letter: 26 * count + letter - 64, letters, 0) * max(int(row) for _, row in places)
-
-
-def _sheet_cell(value: Any) -> str:
-    return label(value / timedelta(days=1) if isinstance(value, timedelta) else value)
