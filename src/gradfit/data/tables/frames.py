@@ -132,13 +132,9 @@ def _for_polars(batch: Any) -> Any:
     import pyarrow as pa
 
     def plain(kind: Any) -> Any:
-        return (
-            pa.timestamp(kind.unit)
-            if pa.types.is_timestamp(kind)
-            else pa.float64()
-            if pa.types.is_decimal256(kind)
-            else kind
-        )
+        if pa.types.is_timestamp(kind):
+            return pa.timestamp(kind.unit)
+        return pa.float64() if pa.types.is_decimal256(kind) else kind
 
     return batch.cast(pa.schema([field.with_type(plain(field.type)) for field in batch.schema]))
 

@@ -73,7 +73,8 @@ class TextFile(Reader):
         self._sheet = sheet_as_csv(path, reading.sheet) if path.lower().endswith(_WORKBOOKS) else None
         self._encoding = reading.encoding if self._sheet is None else None
         self._missing, self._reading = lowered(reading.missing_words), reading
-        self._first_line, self._last_line = (reading.lines or (None, None))[0] or 1, (reading.lines or (None, None))[1]
+        first, self._last_line = reading.lines or (None, None)
+        self._first_line = first or 1
         self.decimal_comma, self.notes = reading.has_decimal_commas(), ()
         blocks = (block for block, _ in self._blocks())
         top = next(blocks, b"")
@@ -100,9 +101,8 @@ class TextFile(Reader):
                 block = self._without_notes(block)
             if shown is None:
                 shown = _has_decimal_commas(block, self.separator)
-            self.decimal_comma = decimal_comma = self._reading.has_decimal_commas(
-                False if shown is None and _vote_on_the_mark(block, self.separator, b".") is False else shown
-            )
+            shows_only_points = shown is None and _vote_on_the_mark(block, self.separator, b".") is False
+            self.decimal_comma = decimal_comma = self._reading.has_decimal_commas(False if shows_only_points else shown)
             if decimal_comma is None and self.separator != ",":
                 self._refuse_doubtful_points(block, line, kinds)
             chunk = self._read_fast(block, line, kinds, decimal_comma) if len(block) > self._small else None
@@ -133,14 +133,7 @@ class TextFile(Reader):
             has_numbers = any(map(_is_number, others)) and not self._starts_with_numbers
             if not _is_word(first) or has_numbers or shown_parts(first):
                 break
-            is_set_off = line > 1 and line - 1 not in rows
-            is_no_row = len(others) + 1 not in (self.width, self.fields) or (
-                self._starts_with_numbers and others and not any(others)
-            )
-            is_prose = " " in first or ":" in first
-            if (is_set_off and (self._starts_with_numbers or (self.fields > 1 and (is_prose or not others)))) or (
-                is_prose and is_no_row
-            ):
+            if self._begins_notes(first, others, is_set_off=line > 1 and line - 1 not in rows):
                 end = line
         if end is None:
             _refuse_labelled_totals(self.name, last_block)
@@ -149,6 +142,15 @@ class TextFile(Reader):
         table = last_block[: len(last_block) - len(b"\n".join(tail[end - 1 :]))].rstrip(b"\r\n")
         _refuse_labelled_totals(self.name, table)
         return table and table + b"\n"
+
+    def _begins_notes(self, word: str, others: list[str], is_set_off: bool) -> bool:
+        """Of a line that starts with a word. Where rows do too, it takes more to tell it from one."""
+        is_prose = " " in word or ":" in word
+        if is_prose and len(others) + 1 not in (self.width, self.fields):
+            return True
+        if self._starts_with_numbers:
+            return is_set_off or (is_prose and bool(others) and not any(others))
+        return is_set_off and self.fields > 1 and (is_prose or not others)
 
     def _note(self, where: str, rows: Iterable[list[str]], spare: bool = False) -> None:
         """With `spare`, the last of these rows is the header."""
