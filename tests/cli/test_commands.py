@@ -181,6 +181,14 @@ def test_verify_fails_on_a_mismatch(run):
     assert (status, "MISMATCH: Your gradient" in out) == (1, True)
 
 
+def test_verify_takes_functions_without_data_but_not_beside_a_file(run):
+    Path("mine.py").write_text("cost, gradient, start = lambda p: p @ p, lambda p: 2 * p, [1.0, 2.0]\n")
+    arguments = ["--no-data", "--cost", "mine.py:cost", "--gradient", "mine.py:gradient", "--points", "mine.py:start"]
+    assert run("verify", *arguments)[0] == 0
+    status, _, message = run("verify", "t.csv", *arguments)
+    assert (status, "name no file" in message) == (2, True)
+
+
 def test_bench_reports_each_size_and_method(run):
     arguments = ["--rows", "200", "1e3", "--features", "3", "--methods", "cg", "normal", "--repeats", "1"]
     report = json.loads(run("bench", *arguments, "--json", "--plot", "scaling.png")[1])

@@ -99,7 +99,7 @@ def test_missing_text_may_be_a_level(capsys):
 def test_notes_below_a_table_are_skipped_and_named(below):
     model = gradfit.fit(table := written("A title\n" + LINE + below))
     assert (model.rows, model.rows_dropped, len(model.predict(table))) == (4, 0, 4)
-    assert sorted(re.findall("(above|below) the table", " ".join(model.summary().notes))) == ["above", "below"]
+    assert re.findall("(above|below) the table", " ".join(model.summary().notes)) == ["above", "below"]
 
 
 def test_a_last_row_that_is_cut_short_or_incomplete_is_no_note():

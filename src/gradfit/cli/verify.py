@@ -52,7 +52,11 @@ def run_verify(arguments: argparse.Namespace) -> int:
       gradfit verify houses.csv --target price --l2 0.1 --gradient mine.py:gradient --hessian mine.py:hessian
       gradfit verify --cost mine.py:cost --gradient mine.py:gradient --params mine.py:params --json
     """
-    X, y = (arguments.files, None) if arguments.files else ([[x] for x in example.X], example.Y)
+    if arguments.no_data and arguments.files:
+        raise ValueError("--no-data passes your functions no data, so name no file")
+    data: Any = (arguments.files,) if arguments.files else ([[x] for x in example.X], example.Y)
+    if arguments.no_data:
+        data = ()
     options = given(arguments, (*TABLE_OPTIONS, "intercept", "l2", "loss", "dtype", "seed"))
     places = given(arguments, (*_FUNCTIONS, "params", "points"))
     if ":" not in places.get("loss", ":"):
@@ -62,9 +66,7 @@ def run_verify(arguments: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout):  # a script's prints would spoil the JSON
         scripts: dict[str, dict[str, Any]] = {}
         options |= {name: defined(place, scripts, name in _FUNCTIONS) for name, place in places.items()}
-        report = (
-            gradfit.verify(**options) if arguments.no_data and not arguments.files else gradfit.verify(X, y, **options)
-        )
+        report = gradfit.verify(*data, **options)
         figure = gradfit.plot.verify(report) if image and report.checks else None
     print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)
     if arguments.tables and not arguments.json:

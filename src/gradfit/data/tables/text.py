@@ -156,7 +156,8 @@ class TextFile(Reader):
         """With `spare`, the last of these rows is the header."""
         if rows := list(rows)[: -1 if spare else None]:
             start = " ".join(filter(None, rows[0]))[:40]
-            self.notes = {*self.notes, f"Skipped {counted(len(rows), 'line')} {where} the table, from {start!r}."}
+            note = f"Skipped {counted(len(rows), 'line')} {where} the table, from {start!r}."
+            self.notes = list(dict.fromkeys([*self.notes, note]))  # a file is read more than once
 
     def _blocks(self) -> Iterator[tuple[bytes, bool]]:
         """Blocks that end with a row, and whether each is the last. The first is small, as it is read more often."""
